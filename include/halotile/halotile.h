@@ -1,0 +1,45 @@
+/* halotile: kernels and communication for training diffusion models.
+ *
+ * Rules that hold for every call unless its own comment says otherwise:
+ *
+ * Errors     A call returns a status; ht_last_error() gives the message. A refused
+ *            call has queued nothing and changed nothing.
+ * Structs    Zero them, set struct_size = sizeof, then fill what you need. Zero means
+ *            the default, and a null tensor means "absent". Fields past struct_size
+ *            are read as zero.
+ * Order      An op returns once it is queued on its stream. Structs, shapes and
+ *            strides may be freed on return; tensor data and workspace must live until
+ *            the stream has passed the call. Faults surface at ht_stream_sync().
+ * Memory     An op allocates no device memory and never waits. One that needs scratch
+ *            has a _workspace query, which takes the same arguments and ignores their
+ *            data pointers.
+ * Layout     Shapes are logical and any strides are right. A last stride of 1
+ *            (channels-last) is the fast layout.
+ * Aliasing   An output overlaps nothing else in the call.
+ * Precision  "Float" means fp32, bf16 or fp16. Arithmetic is fp32, rounded once.
+ * Bits       For one build on one kind of device, results never depend on the thread
+ *            count, the layout or the run, and a sample's outputs and input gradients
+ *            never depend on the rest of its batch.
+ * Threads    Any thread may call. Streams may be shared between threads; an event, a
+ *            group or a set of shards is used by one thread at a time. No handle
+ *            survives fork(). */
+#ifndef HALOTILE_HALOTILE_H
+#define HALOTILE_HALOTILE_H
+
+#include "halotile/attention.h"
+#include "halotile/conv.h"
+#include "halotile/elementwise.h"
+#include "halotile/embedding.h"
+#include "halotile/gemm.h"
+#include "halotile/group.h"
+#include "halotile/group_norm.h"
+#include "halotile/memory.h"
+#include "halotile/optimizer.h"
+#include "halotile/random.h"
+#include "halotile/reduce.h"
+#include "halotile/shards.h"
+#include "halotile/status.h"
+#include "halotile/stream.h"
+#include "halotile/tensor.h"
+
+#endif

@@ -1,0 +1,34 @@
+/* Statuses, error messages and the version. */
+#ifndef HALOTILE_STATUS_H
+#define HALOTILE_STATUS_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+#define HT_API extern "C" __attribute__((visibility("default")))
+#else
+#define HT_API __attribute__((visibility("default")))
+#endif
+
+typedef int32_t ht_status;
+enum {
+  HT_OK = 0,
+  HT_INVALID_ARGUMENT = 1, /* the call is wrong */
+  HT_UNSUPPORTED = 2,      /* the call is sound, but this build or machine cannot do it */
+  HT_OUT_OF_MEMORY = 3,
+  HT_RANK_FAILED = 4,   /* a rank died, froze, left or gave up */
+  HT_RANK_MISMATCH = 5, /* ranks disagree about a collective */
+  HT_TIMEOUT = 6,       /* a rank never joined, or never made its call */
+  HT_SYSTEM = 7,        /* the operating system refused something */
+  HT_INTERNAL = 8       /* a bug in halotile */
+};
+
+/* The message of this thread's latest failed call; "" before any. Valid until the
+ * thread's next failed call. */
+HT_API const char* ht_last_error(void);
+
+/* "major.minor.patch". */
+HT_API const char* ht_version(void);
+
+#endif

@@ -1,0 +1,60 @@
+/* Streams and events. A stream runs its work in order, apart from the caller and from
+ * other streams; only events and syncs order them. This holds on the CPU too. */
+#ifndef HALOTILE_STREAM_H
+#define HALOTILE_STREAM_H
+
+#include "halotile/tensor.h"
+
+typedef struct ht_stream ht_stream;
+typedef struct ht_event ht_event;
+
+/* Instruction sets of the CPU kernels. Each is its own "kind of device": results
+ * differ between them in the last bits. */
+typedef int32_t ht_cpu_isa;
+enum { HT_ISA_BEST = 0, HT_ISA_PORTABLE = 1, HT_ISA_AVX2 = 2, HT_ISA_AVX512 = 3 };
+
+typedef struct ht_stream_desc {
+  uint32_t struct_size;
+  ht_device device; /* default: the CPU */
+  int32_t threads;  /* 1 to 1024; default: the processors that the caller may run on */
+  /* Default: $HALOTILE_CPU_ISA (portable, avx2 or avx512) if set, else the best that
+   * the processor has. One that it lacks is HT_UNSUPPORTED. */
+  ht_cpu_isa isa;
+  /* A test mode, on when not 0. Default: $HALOTILE_SHUFFLE_SEED if set. The work of all
+   * such streams is held back until the host waits, then runs in a legal order drawn
+   * from the seeds, so that a missing wait gives a wrong answer. */
+  uint64_t shuffle_seed;
+} ht_stream_desc;
+
+/* desc may be null, for the defaults. */
+HT_API ht_status ht_stream_create(const ht_stream_desc* desc, ht_stream** stream);
+
+/* Waits for the stream's work, then frees it. Null is ignored. */
+HT_API ht_status ht_stream_destroy(ht_stream* stream);
+
+/* Fills desc, up to its struct_size, with the settings that the stream ended up with. */
+HT_API ht_status ht_stream_describe(const ht_stream* stream, ht_stream_desc* desc);
+
+/* Waits for all work queued so far. Once some work has failed, the stream skips the
+ * rest and every sync returns that failure; so does a stream that waited for it. */
+HT_API ht_status ht_stream_sync(ht_stream* stream);
+
+/* Makes later work on the stream wait for the event as it is recorded now. */
+HT_API ht_status ht_stream_wait(ht_stream* stream, const ht_event* event);
+
+/* A new event counts as done. */
+HT_API ht_status ht_event_create(ht_event** event);
+
+/* Safe while streams still wait for the event. Null is ignored. */
+HT_API ht_status ht_event_destroy(ht_event* event);
+
+/* Points the event at the work queued on the stream so far. */
+HT_API ht_status ht_event_record(ht_event* event, ht_stream* stream);
+
+/* Waits for the event's work, and returns its failure if it had one. */
+HT_API ht_status ht_event_sync(const ht_event* event);
+
+/* Sets *done to 1 or 0 without waiting. */
+HT_API ht_status ht_event_query(const ht_event* event, int32_t* done);
+
+#endif

@@ -1,0 +1,48 @@
+/* Tensors: borrowed views of someone else's memory. */
+#ifndef HALOTILE_TENSOR_H
+#define HALOTILE_TENSOR_H
+
+#include "halotile/status.h"
+
+enum { HT_MAX_RANK = 6 };
+
+/* DLPack's device types. */
+enum { HT_DEVICE_CPU = 1, HT_DEVICE_CUDA = 2 };
+
+typedef struct ht_device {
+  int32_t type;
+  int32_t index;
+} ht_device;
+
+/* DLPack's (code, bits, lanes), read as one little-endian word. */
+typedef uint32_t ht_dtype;
+enum {
+  HT_FLOAT32 = 0x12002,
+  HT_FLOAT16 = 0x11002,
+  HT_BFLOAT16 = 0x11004,
+  HT_INT64 = 0x14000,
+  HT_UINT8 = 0x10801,
+  HT_BOOL = 0x10806 /* one byte; any value but 0 is true */
+};
+
+/* Has the layout of DLPack's DLTensor, so a pointer to one may be cast to the other.
+ * Element [i, j, ...] is i * strides[0] + j * strides[1] + ... elements past
+ * data + byte_offset, which must be aligned to one element. */
+typedef struct ht_tensor {
+  void* data;
+  ht_device device;
+  int32_t rank; /* 0 to HT_MAX_RANK */
+  ht_dtype dtype;
+  const int64_t* shape;
+  const int64_t* strides; /* of any sign; null means dense, last dimension fastest */
+  uint64_t byte_offset;
+} ht_tensor;
+
+/* Scratch memory on the stream's device, of any alignment. An op needs nothing from it
+ * and leaves nothing in it, so ops on one stream can share one workspace. */
+typedef struct ht_workspace {
+  void* data;
+  size_t bytes;
+} ht_workspace;
+
+#endif
