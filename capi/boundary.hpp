@@ -1,0 +1,39 @@
+// What all entry points share: handles, and the conversion of exceptions into statuses.
+#pragma once
+
+#include <new>
+
+#include "halotile/halotile.h"
+#include "runtime/error.hpp"
+#include "runtime/stream.hpp"
+
+struct ht_stream : ht::Stream {
+  using Stream::Stream;
+};
+
+namespace ht {
+
+// Keeps the message for ht_last_error(). Allocates nothing, so it can report a failed allocation.
+ht_status report(const char* entry, ht_status status, const char* message) noexcept;
+
+template <class Body>
+ht_status guard(const char* entry, const Body& body) noexcept {
+  try {
+    body();
+    return HT_OK;
+  } catch (const Error& error) {
+    return report(entry, error.status(), error.what());
+  } catch (const std::bad_alloc&) {
+    return report(entry, HT_OUT_OF_MEMORY, "host memory is exhausted");
+  } catch (const std::exception& error) {
+    return report(entry, HT_INTERNAL, error.what());
+  }
+}
+
+template <class Pointee>
+Pointee& required(Pointee* pointer, const char* name) {
+  if (pointer == nullptr) refuse(name, " is null, but it is required");
+  return *pointer;
+}
+
+}  // namespace ht

@@ -1,0 +1,71 @@
+#include "kernels/adamw/adamw.hpp"
+
+#include <cmath>
+
+#include "runtime/error.hpp"
+
+namespace ht {
+namespace {
+
+void require_below(const char* name, double value, double limit) {
+  if (!(value >= 0 && value < limit))
+    refuse(name, " is ", value, ", but must be at least 0 and less than ", limit);
+}
+
+// Each parameter is checked by itself: comparing thousands of them pairwise would cost more than
+// the update.
+AdamW::Tensors check_tensors(const ht_adamw_tensors& given, ht_device device) {
+  Operands operands(device);
+  const AdamW::Tensors tensors{operands.output(&given.parameter, "parameter"),
+                               operands.input(&given.gradient, "gradient"),
+                               operands.output(&given.first_moment, "first_moment"),
+                               operands.output(&given.second_moment, "second_moment")};
+  require_rank(tensors.parameter, 1, "[E]");
+  require_float(tensors.parameter);
+  require_float(tensors.gradient);
+  require_same_shape(tensors.gradient, tensors.parameter);
+  for (const View& moment : {tensors.first_moment, tensors.second_moment}) {
+    require_same_shape(moment, tensors.parameter);
+    require_dtype(moment, DType::f32);
+  }
+  operands.check_memory();
+  return tensors;
+}
+
+}  // namespace
+
+Plan plan_adamw(const ht_adamw_args& args, Operands& operands, const Stream& stream) {
+  AdamW op{.rate = operands.input(args.rate, "rate"),
+           .step = operands.input(args.step, "step"),
+           .gradient_scale = operands.optional_input(args.gradient_scale, "gradient_scale"),
+           .gradient_norm = operands.optional_input(args.gradient_norm, "gradient_norm"),
+           .beta1 = args.beta1,
+           .beta2 = args.beta2,
+           .eps = args.eps == 0 ? 1e-8 : args.eps,
+           .weight_decay = args.weight_decay,
+           .max_norm = args.max_norm};
+  for (const View& scalar : {op.rate, op.gradient_scale, op.gradient_norm})
+    require_scalar(scalar, DType::f32);
+  require_scalar(op.step, DType::i64);
+  require_below("beta1", op.beta1, 1);
+  require_below("beta2", op.beta2, 1);
+  require_below("eps", op.eps, INFINITY);
+  require_below("weight_decay", op.weight_decay, INFINITY);
+  require_below("max_norm", op.max_norm, INFINITY);
+  if (op.max_norm > 0 && !op.gradient_norm)
+    refuse("max_norm is ", op.max_norm, ", but gradient_norm is null; clipping needs both");
+  require_range("count", args.count, 0, INT32_MAX);
+  if (args.count > 0 && args.tensors == nullptr)
+    refuse("count is ", args.count, ", but tensors is null");
+
+  for (int32_t i = 0; i < args.count; ++i) {
+    try {
+      op.tensors.push_back(check_tensors(args.tensors[i], stream.device()));
+    } catch (const Error& error) {
+      fail(error.status(), "in tensors[", i, "], ", error.what());
+    }
+  }
+  return plan_on_cpu(std::move(op), stream.cpu());
+}
+
+}  // namespace ht

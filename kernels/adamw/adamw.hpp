@@ -1,0 +1,24 @@
+#pragma once
+
+#include <vector>
+
+#include "halotile/optimizer.h"
+#include "runtime/operands.hpp"
+#include "runtime/plan.hpp"
+#include "runtime/stream.hpp"
+
+namespace ht {
+
+Plan plan_adamw(const ht_adamw_args& args, Operands& operands, const Stream& stream);
+
+struct AdamW {
+  struct Tensors {
+    View parameter, gradient, first_moment, second_moment;
+  };
+  std::vector<Tensors> tensors;
+  View rate, step, gradient_scale, gradient_norm;
+  double beta1, beta2, eps, weight_decay, max_norm;
+};
+Plan plan_on_cpu(AdamW op, Cpu cpu);
+
+}  // namespace ht

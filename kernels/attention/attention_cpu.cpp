@@ -1,0 +1,286 @@
+// Attention in tiles of 64 keys by 64 queries, with an online softmax.
+//
+// Layout   Scores, outputs and dq are held transposed, a column a query. Keys and values are then
+//          the micro-kernel's broadcast operand, and need no transposing.
+// Order    A query adds up key blocks in order, and a key adds up query blocks in order. Backward
+//          does a head in one task when there are enough heads, and otherwise does dq and dk, dv
+//          in separate tasks that each work out the scores; both ways give the same bits.
+#include <limits>
+
+#include "kernels/attention/attention.hpp"
+#include "kernels/attention/softmax_simd.hpp"
+#include "kernels/simd/product.hpp"
+#include "kernels/simd/tiles.hpp"
+
+namespace ht {
+namespace {
+
+constexpr int64_t kKeyBlock = 64;
+
+struct Head {
+  int64_t sample, index;
+  // The given rows of a [B,H,L,D] view.
+  Matrix rows(const View& view, Range range) const {
+    return Matrix::of(view, sample, index, range.first);
+  }
+};
+
+// What forward and backward share: the scratch for a tile of scores, and the way to fill it.
+class Scorer {
+ public:
+  Scorer(const Attention& attention, Cpu on)
+      : op(attention),
+        cpu(on),
+        products(simd_table<ProductKernels>(on)),
+        tiles(simd_table<TileKernels>(on)),
+        softmax(simd_table<SoftmaxKernels>(on)),
+        query_blocks{op.queries(), kQueryBlock},
+        key_stride(round_up(op.key_dim(), kMaxLanes)),
+        value_stride(round_up(op.value_dim(), kMaxLanes)),
+        query_columns(reserve(op.key_dim() * kQueryBlock)),
+        key_rows(reserve(kKeyBlock * key_stride)),
+        value_rows(reserve(kKeyBlock * value_stride)),
+        scores(reserve(kKeyBlock * kQueryBlock)),
+        mask(reserve(op.mask ? kKeyBlock * kQueryBlock : 0)) {}
+
+  size_t workspace_bytes() const { return layout.bytes(); }
+
+ protected:
+  struct Scratch {
+    std::byte* workspace;
+    int thread;
+    float* operator[](const Slot<float>& slot) const { return slot.in(workspace, thread); }
+  };
+
+  Slot<float> reserve(int64_t floats) { return layout.reserve(floats, cpu.threads); }
+  int64_t heads() const { return op.q.shape[0] * op.q.shape[1]; }
+  Head head(int64_t index) const { return {index / op.q.shape[1], index % op.q.shape[1]}; }
+
+  // Past this, a causal mask hides every key from these queries.
+  int64_t visible_keys(Range queries) const {
+    if (op.desc.causal == 0) return op.keys();
+    return std::clamp<int64_t>(queries.end() + op.desc.causal_offset, 0, op.keys());
+  }
+
+  void pack_columns(const View& view, Head head, Range queries, float* to) const {
+    tiles.pack(head.rows(view, queries).transposed(), to, kQueryBlock, view.shape[3],
+               queries.count);
+  }
+
+  // to[key, query] = rows[key] . columns[query]
+  void dot_products(const float* rows, int64_t stride, const float* columns, int64_t dims,
+                    ScoreTile to) const {
+    products.multiply({.a = rows,
+                       .a_row_stride = stride,
+                       .b = columns,
+                       .b_step = kQueryBlock,
+                       .c = to.scores,
+                       .c_stride = kQueryBlock,
+                       .rows = to.keys,
+                       .cols = to.queries,
+                       .depth = dims});
+  }
+
+  // columns[query] += sum over keys of weights[key, query] * rows[key]
+  void add_over_keys(const float* rows, int64_t stride, ScoreTile weights, int64_t dims,
+                     float* columns) const {
+    products.multiply({.a = rows,
+                       .a_row_stride = 1,
+                       .a_step = stride,
+                       .b = weights.scores,
+                       .b_step = kQueryBlock,
+                       .c = columns,
+                       .c_stride = kQueryBlock,
+                       .rows = dims,
+                       .cols = weights.queries,
+                       .depth = weights.keys,
+                       .accumulate = true});
+  }
+
+  // Needs query_columns, and fills key_rows and value_rows as well.
+  ScoreTile score(Scratch scratch, Head head, Range queries, Range keys) const {
+    const ScoreTile tile{scratch[scores], keys.count, queries.count};
+    tiles.pack(head.rows(op.k, keys), scratch[key_rows], key_stride, keys.count, op.key_dim());
+    tiles.pack(head.rows(op.v, keys), scratch[value_rows], value_stride, keys.count,
+               op.value_dim());
+    dot_products(scratch[key_rows], key_stride, scratch[query_columns], op.key_dim(), tile);
+    if (op.mask)
+      tiles.pack(head.rows(op.mask, queries).from(0, keys.first).transposed(), scratch[mask],
+                 kQueryBlock, keys.count, queries.count);
+    softmax.score(
+        tile, {op.desc.scale, op.mask ? scratch[mask] : nullptr, op.mask.dtype == DType::boolean,
+               op.desc.causal != 0, queries.first + op.desc.causal_offset - keys.first});
+    return tile;
+  }
+
+  Attention op;
+  Cpu cpu;
+  const ProductKernels& products;
+  const TileKernels& tiles;
+  const SoftmaxKernels& softmax;
+  Blocks query_blocks;
+  int64_t key_stride, value_stride;
+  WorkspaceLayout layout;
+  Slot<float> query_columns, key_rows, value_rows, scores, mask;
+};
+
+class Forward : public Scorer {
+ public:
+  Forward(const Attention& attention, Cpu on)
+      : Scorer(attention, on), out_columns_(reserve(op.value_dim() * kQueryBlock)) {}
+
+  void operator()(std::byte* workspace) const {
+    cpu.parallel_for(heads() * query_blocks.count(), [&](int64_t task, int thread) {
+      Digits digits(task);
+      const Range queries = digits.take(query_blocks);
+      attend({workspace, thread}, head(digits.rest()), queries);
+    });
+  }
+
+ private:
+  void attend(Scratch scratch, Head head, Range queries) const {
+    float largest[kQueryBlock];
+    float total[kQueryBlock] = {};
+    const RunningSoftmax running{largest, total, scratch[out_columns_], op.value_dim()};
+    std::ranges::fill(largest, -std::numeric_limits<float>::infinity());
+    std::fill_n(running.out, running.dims * kQueryBlock, 0.F);
+    pack_columns(op.q, head, queries, scratch[query_columns]);
+
+    const Blocks key_blocks{visible_keys(queries), kKeyBlock};
+    for (int64_t block = 0; block < key_blocks.count(); ++block) {
+      const ScoreTile tile = score(scratch, head, queries, key_blocks[block]);
+      softmax.absorb(tile, running);
+      add_over_keys(scratch[value_rows], value_stride, tile, running.dims, running.out);
+    }
+
+    softmax.normalise(running, queries.count);
+    tiles.copy(Matrix::of_floats(running.out, kQueryBlock).transposed(), head.rows(op.out, queries),
+               queries.count, running.dims);
+    if (op.lse)
+      tiles.copy(Matrix::of_floats(largest), head.rows(op.lse, queries), 1, queries.count);
+  }
+
+  Slot<float> out_columns_;
+};
+
+class Backward : public Scorer {
+ public:
+  Backward(const AttentionBackward& backward, Cpu on)
+      : Scorer(backward.forward, on),
+        dout_(backward.dout),
+        dq_(backward.dq),
+        dk_(backward.dk),
+        dv_(backward.dv),
+        // Splitting a head takes 7 matrix products in place of 5.
+        splits_(5 * round_up(heads(), cpu.threads) > 7 * heads()),
+        key_spans_{op.keys(), splits_ ? 4 * kKeyBlock : std::max<int64_t>(op.keys(), 1)},
+        query_rows_(reserve(kQueryBlock * key_stride)),
+        dout_rows_(reserve(kQueryBlock * value_stride)),
+        dout_columns_(reserve(op.value_dim() * kQueryBlock)),
+        dq_columns_(reserve(std::max(op.key_dim(), op.value_dim()) * kQueryBlock)),
+        gradients_(reserve(kKeyBlock * kQueryBlock)),
+        dk_rows_(reserve(key_spans_.size * key_stride)),
+        dv_rows_(reserve(key_spans_.size * value_stride)) {}
+
+  void operator()(std::byte* workspace) const {
+    const Range all_keys{0, op.keys()};
+    if (!splits_) {
+      cpu.parallel_for(heads(), [&](int64_t task, int thread) {
+        sweep_queries({workspace, thread}, head(task), all_keys, true);
+      });
+      return;
+    }
+    const int64_t tasks_a_head = key_spans_.count() + query_blocks.count();
+    cpu.parallel_for(heads() * tasks_a_head, [&](int64_t task, int thread) {
+      const int64_t part = task % tasks_a_head;
+      if (part < key_spans_.count())
+        sweep_queries({workspace, thread}, head(task / tasks_a_head), key_spans_[part], false);
+      else
+        sweep_keys({workspace, thread}, head(task / tasks_a_head),
+                   query_blocks[part - key_spans_.count()], all_keys, {.dq = true, .dkv = false});
+    });
+  }
+
+ private:
+  struct Wanted {
+    bool dq, dkv;
+  };
+
+  // Writes dk and dv for the keys, and dq too if they are all the keys.
+  void sweep_queries(Scratch scratch, Head head, Range keys, bool wants_dq) const {
+    std::fill_n(scratch[dk_rows_], keys.count * key_stride, 0.F);
+    std::fill_n(scratch[dv_rows_], keys.count * value_stride, 0.F);
+    for (int64_t block = 0; block < query_blocks.count(); ++block)
+      if (wants_dq || visible_keys(query_blocks[block]) > keys.first)
+        sweep_keys(scratch, head, query_blocks[block], keys, {.dq = wants_dq, .dkv = true});
+    tiles.copy(Matrix::of_floats(scratch[dk_rows_], key_stride), head.rows(dk_, keys), keys.count,
+               op.key_dim());
+    tiles.copy(Matrix::of_floats(scratch[dv_rows_], value_stride), head.rows(dv_, keys), keys.count,
+               op.value_dim());
+  }
+
+  void sweep_keys(Scratch scratch, Head head, Range queries, Range span, Wanted wanted) const {
+    float lse[kQueryBlock];
+    float dots[kQueryBlock];
+    float* dq = scratch[dq_columns_];
+    tiles.pack(head.rows(op.lse, queries), lse, 0, 1, queries.count);
+    pack_columns(op.q, head, queries, scratch[query_columns]);
+    pack_columns(dout_, head, queries, scratch[dout_columns_]);
+    pack_columns(op.out, head, queries, dq);
+    softmax.column_dots(dq, scratch[dout_columns_], op.value_dim(), queries.count, dots);
+    std::fill_n(dq, op.key_dim() * kQueryBlock, 0.F);
+    if (wanted.dkv) {
+      tiles.pack(head.rows(op.q, queries), scratch[query_rows_], key_stride, queries.count,
+                 op.key_dim());
+      tiles.pack(head.rows(dout_, queries), scratch[dout_rows_], value_stride, queries.count,
+                 op.value_dim());
+    }
+
+    const int64_t end = std::min(span.end(), visible_keys(queries));
+    for (int64_t first = span.first; first < end; first += kKeyBlock) {
+      const ScoreTile tile =
+          score(scratch, head, queries, {first, std::min(kKeyBlock, end - first)});
+      const ScoreTile gradients{scratch[gradients_], tile.keys, tile.queries};
+      dot_products(scratch[value_rows], value_stride, scratch[dout_columns_], op.value_dim(),
+                   gradients);
+      softmax.differentiate(tile, gradients.scores, lse, dots, op.desc.scale);
+      if (wanted.dq) add_over_keys(scratch[key_rows], key_stride, gradients, op.key_dim(), dq);
+      if (!wanted.dkv) continue;
+      add_over_queries(tile, scratch[dout_rows_], value_stride, op.value_dim(),
+                       scratch[dv_rows_] + (first - span.first) * value_stride);
+      add_over_queries(gradients, scratch[query_rows_], key_stride, op.key_dim(),
+                       scratch[dk_rows_] + (first - span.first) * key_stride);
+    }
+    if (wanted.dq)
+      tiles.copy(Matrix::of_floats(dq, kQueryBlock).transposed(), head.rows(dq_, queries),
+                 queries.count, op.key_dim());
+  }
+
+  // sums[key] += sum over queries of weights[key, query] * rows[query]
+  void add_over_queries(ScoreTile weights, const float* rows, int64_t stride, int64_t dims,
+                        float* sums) const {
+    products.multiply({.a = weights.scores,
+                       .a_row_stride = kQueryBlock,
+                       .b = rows,
+                       .b_step = stride,
+                       .c = sums,
+                       .c_stride = stride,
+                       .rows = weights.keys,
+                       .cols = dims,
+                       .depth = weights.queries,
+                       .accumulate = true});
+  }
+
+  View dout_, dq_, dk_, dv_;
+  bool splits_;
+  Blocks key_spans_;
+  Slot<float> query_rows_, dout_rows_, dout_columns_, dq_columns_, gradients_, dk_rows_, dv_rows_;
+};
+
+}  // namespace
+
+Plan plan_on_cpu(const Attention& op, Cpu cpu) { return Plan::of(Forward(op, cpu)); }
+
+Plan plan_on_cpu(const AttentionBackward& op, Cpu cpu) { return Plan::of(Backward(op, cpu)); }
+
+}  // namespace ht

@@ -1,0 +1,102 @@
+#include "kernels/attention/softmax_simd.hpp"
+
+#include "kernels/simd/math.hpp"
+
+namespace ht {
+namespace {
+
+// A query that has seen no key has -inf for its reference, and -inf - -inf is NaN. With 0 in its
+// place, every weight is exp(-inf) = 0.
+Vec usable_reference(Vec reference) { return reference == -kInfinity ? Vec{} : reference; }
+
+void score(ScoreTile tile, const ScoreRule& given) {
+  const ScoreRule rule = given;
+  const Vec hidden = splat(-kInfinity);
+  const bool crosses_diagonal = rule.causal && tile.keys - 1 > rule.diagonal;
+  for (int64_t key = 0; key < tile.keys; ++key) {
+    for (int64_t query = 0; query < tile.queries; query += kLanes) {
+      const int64_t at = key * kQueryBlock + query;
+      Vec value = load(tile.scores + at) * rule.scale;
+      if (rule.mask != nullptr) {
+        const Vec mask = load(rule.mask + at);
+        if (rule.mask_is_bool)
+          value = mask == 0.F ? hidden : value;
+        else
+          value = mask == hidden ? hidden : value + mask;
+      }
+      if (crosses_diagonal)
+        value = lane_indices() < static_cast<float>(key - rule.diagonal - query) ? hidden : value;
+      store(tile.scores + at, value);
+    }
+  }
+}
+
+void absorb(ScoreTile tile, RunningSoftmax running) {
+  for (int64_t query = 0; query < tile.queries; query += kLanes) {
+    float* scores = tile.scores + query;
+    const Vec before = load(running.largest + query);
+    Vec largest = before;
+    for (int64_t key = 0; key < tile.keys; ++key)
+      largest = max(load(scores + key * kQueryBlock), largest);
+    const Vec reference = usable_reference(largest);
+    Vec total{};
+    for (int64_t key = 0; key < tile.keys; ++key) {
+      const Vec weight = exp(load(scores + key * kQueryBlock) - reference);
+      store(scores + key * kQueryBlock, weight);
+      total += weight;
+    }
+    const Vec shrink = exp(before - reference);
+    store(running.largest + query, largest);
+    store(running.total + query, fma(load(running.total + query), shrink, total));
+    for (int64_t dim = 0; dim < running.dims; ++dim) {
+      float* out = running.out + dim * kQueryBlock + query;
+      store(out, load(out) * shrink);
+    }
+  }
+}
+
+void normalise(RunningSoftmax running, int64_t queries) {
+  for (int64_t query = 0; query < queries; query += kLanes) {
+    const Vec total = load(running.total + query);
+    const Vec inverse = total == 0.F ? Vec{} : 1.F / total;
+    for (int64_t dim = 0; dim < running.dims; ++dim) {
+      float* out = running.out + dim * kQueryBlock + query;
+      store(out, load(out) * inverse);
+    }
+  }
+  for (int64_t query = 0; query < queries; ++query)
+    if (running.total[query] != 0) running.largest[query] += __builtin_logf(running.total[query]);
+}
+
+// In the micro-kernel's order, so that a query with one key gets gradients of exactly zero.
+void column_dots(const float* a, const float* b, int64_t dims, int64_t queries, float* dots) {
+  for (int64_t query = 0; query < queries; query += kLanes) {
+    Vec sum{};
+    for (int64_t at = query; at < dims * kQueryBlock; at += kQueryBlock)
+      sum = fma(load(a + at), load(b + at), sum);
+    store(dots + query, sum);
+  }
+}
+
+void differentiate(ScoreTile tile, float* gradients, const float* lse, const float* dots,
+                   float scale) {
+  for (int64_t query = 0; query < tile.queries; query += kLanes) {
+    const Vec reference = usable_reference(load(lse + query));
+    const Vec dot = load(dots + query);
+    for (int64_t at = query; at < tile.keys * kQueryBlock; at += kQueryBlock) {
+      const Vec probability = exp(load(tile.scores + at) - reference);
+      store(tile.scores + at, probability);
+      store(gradients + at, probability * (load(gradients + at) - dot) * scale);
+    }
+  }
+}
+
+}  // namespace
+
+template <>
+const SoftmaxKernels& simd_table_for<SoftmaxKernels, kIsa>() {
+  static constexpr SoftmaxKernels kTable{score, absorb, normalise, column_dots, differentiate};
+  return kTable;
+}
+
+}  // namespace ht

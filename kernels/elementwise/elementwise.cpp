@@ -1,0 +1,103 @@
+#include "kernels/elementwise/elementwise.hpp"
+
+#include "runtime/error.hpp"
+
+namespace ht {
+namespace {
+
+Plan to_plan(Elementwise op, const Stream& stream) {
+  const bool is_raw_copy = op.formula == Formula::copy && op.inputs[0].dtype == op.output.dtype;
+  if (!is_raw_copy) require_float(op.output);
+  for (View& input : op.inputs) {
+    if (!is_raw_copy) require_float(input);
+    input = input.broadcast_to(op.output.dims(), op.output.name);
+  }
+  return Plan([op = std::move(op), cpu = stream.cpu()](std::byte*) { run_on_cpu(op, cpu); });
+}
+
+void require_doubled(const View& large, const View& small) {
+  require_rank(small, 4, "[N,H,W,C]");
+  require_shape(large, {small.shape[0], 2 * small.shape[1], 2 * small.shape[2], small.shape[3]},
+                "[N,2H,2W,C]");
+}
+
+// Splits dimension `dim` into pairs: [size / 2, 2], or [size, 2] with each element repeated.
+View in_pairs(View view, int dim, bool repeats) {
+  for (int later = view.rank++; later > dim; --later) {
+    view.shape[later] = view.shape[later - 1];
+    view.strides[later] = view.strides[later - 1];
+  }
+  view.shape[dim + 1] = 2;
+  if (repeats) view.strides[dim + 1] = 0;
+  return repeats ? view : view.sliced(dim, 0, view.shape[dim] / 2, 2);
+}
+
+}  // namespace
+
+Plan plan_copy(const ht_tensor* x, const ht_tensor* y, Operands& operands, const Stream& stream) {
+  const View from = operands.input(x, "x");
+  return to_plan({Formula::copy, {from}, operands.output(y, "y", {from})}, stream);
+}
+
+Plan plan_fill(float value, const ht_tensor* y, Operands& operands, const Stream& stream) {
+  return to_plan({Formula::fill, {}, operands.output(y, "y"), value}, stream);
+}
+
+Plan plan_add(const ht_tensor* a, const ht_tensor* b, const ht_tensor* y, Operands& operands,
+              const Stream& stream) {
+  const View first = operands.input(a, "a");
+  const View second = operands.input(b, "b");
+  return to_plan({Formula::sum, {first, second}, operands.output(y, "y", {first, second})}, stream);
+}
+
+Plan plan_mix(const ht_tensor* alpha, const ht_tensor* a, const ht_tensor* beta, const ht_tensor* b,
+              const ht_tensor* y, Operands& operands, const Stream& stream) {
+  const std::initializer_list<View> inputs = {operands.input(alpha, "alpha"),
+                                              operands.input(a, "a"), operands.input(beta, "beta"),
+                                              operands.input(b, "b")};
+  return to_plan({Formula::mix, inputs, operands.output(y, "y", inputs)}, stream);
+}
+
+Plan plan_clamp(const ht_tensor* x, float low, float high, const ht_tensor* y, Operands& operands,
+                const Stream& stream) {
+  if (!(low <= high))
+    refuse("low is ", low, " and high is ", high, ", but low must not exceed high");
+  const View from = operands.input(x, "x");
+  return to_plan({Formula::clamp, {from}, operands.output(y, "y", {from}), low, high}, stream);
+}
+
+Plan plan_silu_forward(const ht_tensor* x, const ht_tensor* y, Operands& operands,
+                       const Stream& stream) {
+  const View from = operands.input(x, "x");
+  return to_plan({Formula::silu, {from}, operands.output(y, "y", {from})}, stream);
+}
+
+Plan plan_silu_backward(const ht_tensor* x, const ht_tensor* dy, const ht_tensor* dx,
+                        Operands& operands, const Stream& stream) {
+  const std::initializer_list<View> inputs = {operands.input(x, "x"), operands.input(dy, "dy")};
+  return to_plan({Formula::silu_backward, inputs, operands.output(dx, "dx", inputs)}, stream);
+}
+
+Plan plan_upsample2x_forward(const ht_tensor* x, const ht_tensor* y, Operands& operands,
+                             const Stream& stream) {
+  const View small = operands.input(x, "x");
+  const View large = operands.output(y, "y");
+  require_doubled(large, small);
+  return to_plan({Formula::copy,
+                  {in_pairs(in_pairs(small, 2, true), 1, true)},
+                  in_pairs(in_pairs(large, 2, false), 1, false)},
+                 stream);
+}
+
+Plan plan_upsample2x_backward(const ht_tensor* dy, const ht_tensor* dx, Operands& operands,
+                              const Stream& stream) {
+  const View large = operands.input(dy, "dy");
+  Elementwise op{Formula::sum, {}, operands.output(dx, "dx")};
+  require_doubled(large, op.output);
+  for (int corner = 0; corner < 4; ++corner)
+    op.inputs.push_back(large.sliced(1, corner / 2, op.output.shape[1], 2)
+                            .sliced(2, corner % 2, op.output.shape[2], 2));
+  return to_plan(std::move(op), stream);
+}
+
+}  // namespace ht

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <vector>
+
+#include "kernels/elementwise/formula.hpp"
+#include "runtime/operands.hpp"
+#include "runtime/plan.hpp"
+#include "runtime/stream.hpp"
+
+namespace ht {
+
+Plan plan_copy(const ht_tensor* x, const ht_tensor* y, Operands& operands, const Stream& stream);
+Plan plan_fill(float value, const ht_tensor* y, Operands& operands, const Stream& stream);
+Plan plan_add(const ht_tensor* a, const ht_tensor* b, const ht_tensor* y, Operands& operands,
+              const Stream& stream);
+Plan plan_mix(const ht_tensor* alpha, const ht_tensor* a, const ht_tensor* beta, const ht_tensor* b,
+              const ht_tensor* y, Operands& operands, const Stream& stream);
+Plan plan_clamp(const ht_tensor* x, float low, float high, const ht_tensor* y, Operands& operands,
+                const Stream& stream);
+Plan plan_silu_forward(const ht_tensor* x, const ht_tensor* y, Operands& operands,
+                       const Stream& stream);
+Plan plan_silu_backward(const ht_tensor* x, const ht_tensor* dy, const ht_tensor* dx,
+                        Operands& operands, const Stream& stream);
+Plan plan_upsample2x_forward(const ht_tensor* x, const ht_tensor* y, Operands& operands,
+                             const Stream& stream);
+Plan plan_upsample2x_backward(const ht_tensor* dy, const ht_tensor* dx, Operands& operands,
+                              const Stream& stream);
+
+struct Elementwise {
+  Formula formula = Formula::copy;
+  std::vector<View> inputs;  // of the output's shape
+  View output;
+  float low = 0, high = 0;  // clamp's limits; fill's value is low
+};
+constexpr int kMaxElementwiseInputs = 65;  // a part from each of 64 ranks, and a running sum
+
+// Runs at once, on the calling thread's team.
+void run_on_cpu(Elementwise op, Cpu cpu);
+
+}  // namespace ht

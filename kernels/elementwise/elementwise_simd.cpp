@@ -1,0 +1,58 @@
+#include "kernels/elementwise/elementwise_simd.hpp"
+
+#include "kernels/simd/access.hpp"
+#include "kernels/simd/math.hpp"
+
+namespace ht {
+namespace {
+
+// `formula` takes a function that gives the vector of input i.
+template <class Function>
+void map(const ElementwiseTile& tile, const Function& formula) {
+  const Matrix output = tile.output;
+  const Matrix* inputs = tile.inputs;
+  bool plain = output.is_plain();
+  for (int i = 0; i < tile.input_count; ++i) plain = plain && inputs[i].is_plain();
+  for_each_vector(plain, tile.rows, tile.cols, [&](int64_t row, int64_t col, auto access) {
+    access.put(output, row, col, formula([&](int i) { return access.get(inputs[i], row, col); }));
+  });
+}
+
+template <class Combine>
+void fold(const ElementwiseTile& tile, const Combine& combine) {
+  map(tile, [count = tile.input_count, &combine](const auto& input) {
+    Vec result = input(0);
+    for (int i = 1; i < count; ++i) result = combine(result, input(i));
+    return result;
+  });
+}
+
+void apply(const ElementwiseTile& tile) {
+  const Vec low = splat(tile.low);
+  const Vec high = splat(tile.high);
+  switch (tile.formula) {
+    case Formula::fill: return map(tile, [=](const auto&) { return low; });
+    case Formula::copy:
+    case Formula::sum: return fold(tile, [](Vec a, Vec b) { return a + b; });
+    case Formula::max:
+      // A NaN in either one wins: only NaN fails the comparison with infinity.
+      return fold(tile, [](Vec a, Vec b) { return a <= kInfinity ? max(a, b) : a; });
+    case Formula::mix:
+      return map(tile, [](const auto& in) { return fma(in(0), in(1), in(2) * in(3)); });
+    case Formula::clamp:
+      return map(tile, [=](const auto& in) { return min(high, max(low, in(0))); });
+    case Formula::silu: return map(tile, [](const auto& in) { return silu(in(0)); });
+    case Formula::silu_backward:
+      return map(tile, [](const auto& in) { return in(1) * silu_derivative(in(0)); });
+  }
+}
+
+}  // namespace
+
+template <>
+const ElementwiseKernels& simd_table_for<ElementwiseKernels, kIsa>() {
+  static constexpr ElementwiseKernels kTable{apply};
+  return kTable;
+}
+
+}  // namespace ht

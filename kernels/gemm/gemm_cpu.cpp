@@ -1,0 +1,73 @@
+// Task     One block of c. Each step packs a slice of a and of b, and adds their product to fp32
+//          sums; bias and residual join on the way out.
+// Order    Slices of K have a fixed size, so a row's bits depend on neither M nor the blocking.
+#include "kernels/gemm/gemm.hpp"
+#include "kernels/simd/product.hpp"
+#include "kernels/simd/tiles.hpp"
+
+namespace ht {
+namespace {
+
+constexpr int64_t kBlockRows = 192;
+constexpr int64_t kBlockCols = 384;
+constexpr int64_t kSliceDepth = 256;
+
+}  // namespace
+
+Plan plan_on_cpu(const Gemm& gemm, Cpu cpu) {
+  const auto& products = simd_table<ProductKernels>(cpu);
+  const auto& tiles = simd_table<TileKernels>(cpu);
+  const Blocks row_blocks = Blocks::balanced(gemm.c.shape[0], kBlockRows);
+  const Blocks col_blocks = Blocks::balanced(gemm.c.shape[1], kBlockCols, products.panel);
+  const Blocks slices{gemm.a.shape[1], kSliceDepth};
+  const int64_t depth = std::min(slices.total, kSliceDepth);
+  const int64_t a_stride = round_up(depth, kMaxLanes);
+
+  WorkspaceLayout layout;
+  const auto a_slot = layout.reserve(row_blocks.size * a_stride, cpu.threads);
+  const auto b_slot = layout.reserve(depth * products.panel, cpu.threads);
+  const auto sums_slot = layout.reserve(row_blocks.size * col_blocks.size, cpu.threads);
+  const auto bias_slot = layout.reserve(col_blocks.size, cpu.threads);
+
+  const auto run = [=, &products, &tiles](std::byte* workspace) {
+    cpu.parallel_for(row_blocks.count() * col_blocks.count(), [&](int64_t task, int thread) {
+      Digits digits(task);
+      const Range rows = digits.take(row_blocks);
+      const Range cols = digits.take(col_blocks);
+      float* a = a_slot.in(workspace, thread);
+      float* b = b_slot.in(workspace, thread);
+      float* sums = sums_slot.in(workspace, thread);
+      if (slices.total == 0) std::fill_n(sums, rows.count * col_blocks.size, 0.F);
+
+      const Blocks panels{cols.count, products.panel};
+      for (int64_t slice = 0; slice < slices.count(); ++slice) {
+        const Range inner = slices[slice];
+        tiles.pack(Matrix::of(gemm.a, rows.first, inner.first), a, a_stride, rows.count,
+                   inner.count);
+        for (int64_t index = 0; index < panels.count(); ++index) {
+          const Range panel = panels[index];
+          tiles.pack(Matrix::of(gemm.b, inner.first, cols.first + panel.first), b, products.panel,
+                     inner.count, panel.count);
+          products.multiply({.a = a,
+                             .a_row_stride = a_stride,
+                             .b = b,
+                             .b_step = products.panel,
+                             .c = sums + panel.first,
+                             .c_stride = col_blocks.size,
+                             .rows = rows.count,
+                             .cols = panel.count,
+                             .depth = inner.count,
+                             .accumulate = slice > 0});
+        }
+      }
+
+      float* bias = gemm.bias ? bias_slot.in(workspace, thread) : nullptr;
+      if (bias != nullptr) tiles.pack(Matrix::of(gemm.bias, cols.first), bias, 0, 1, cols.count);
+      tiles.finish(sums, col_blocks.size, bias, Matrix::of(gemm.residual, rows.first, cols.first),
+                   Matrix::of(gemm.c, rows.first, cols.first), rows.count, cols.count);
+    });
+  };
+  return {layout.bytes(), run};
+}
+
+}  // namespace ht

@@ -1,0 +1,72 @@
+#include "kernels/reduce/reduce.hpp"
+#include "kernels/reduce/reduce_simd.hpp"
+#include "kernels/simd/tiles.hpp"
+
+namespace ht {
+
+// Sums fixed blocks of pixels, then a sample's blocks, then the samples.
+Plan plan_on_cpu(const ChannelSums& op, Cpu cpu) {
+  constexpr int64_t kBlockPixels = 2048;
+  const int64_t samples = op.x.shape[0];
+  const int64_t channels = op.x.shape[3];
+  const int64_t stride = round_up(channels, kMaxLanes);
+  const auto blocks = PixelBlocks::of(op.x.shape[1], op.x.shape[2], kBlockPixels, kBlockPixels);
+
+  WorkspaceLayout layout;
+  const auto block_slot = layout.reserve(stride, samples * blocks.count());
+  const auto sample_slot = layout.reserve(stride, samples);
+  const auto total_slot = layout.reserve(stride);
+
+  const auto run = [=](std::byte* workspace) {
+    const auto& kernels = simd_table<ReduceKernels>(cpu);
+    const auto& tiles = simd_table<TileKernels>(cpu);
+    std::fill_n(workspace, layout.bytes(), std::byte{0});
+    cpu.parallel_for(samples * blocks.count(), [&](int64_t task, int) {
+      Digits digits(task);
+      const Range cols = digits.take(blocks.cols);
+      const Range rows = digits.take(blocks.rows);
+      for (int64_t row = rows.first; row < rows.end(); ++row)
+        kernels.add_column_sums(Matrix::of(op.x, digits.rest(), row, cols.first), cols.count,
+                                channels, block_slot.in(workspace, task));
+    });
+    for (int64_t sample = 0; sample < samples; ++sample)
+      kernels.add_column_sums(
+          Matrix::of_floats(block_slot.in(workspace, sample * blocks.count()), stride),
+          blocks.count(), stride, sample_slot.in(workspace, sample));
+    const Matrix per_sample = Matrix::of_floats(sample_slot.in(workspace), stride);
+    if (op.per_sample) tiles.copy(per_sample, Matrix::of(op.per_sample), samples, channels);
+    if (op.total) {
+      kernels.add_column_sums(per_sample, samples, stride, total_slot.in(workspace));
+      tiles.copy(Matrix::of_floats(total_slot.in(workspace)), Matrix::of(op.total), 1, channels);
+    }
+  };
+  return channels == 0 ? Plan() : Plan(layout.bytes(), run);
+}
+
+Plan plan_on_cpu(const MseLoss& op, Cpu cpu) {
+  return Plan([=](std::byte*) {
+    const auto& kernels = simd_table<ReduceKernels>(cpu);
+    const Blocks blocks{op.prediction.shape[1], 4096};
+    const auto elements = static_cast<double>(blocks.total);
+    cpu.parallel_for(op.prediction.shape[0], [&](int64_t sample, int) {
+      double sum = 0;
+      for (int64_t index = 0; index < blocks.count(); ++index) {
+        const Range block = blocks[index];
+        sum += kernels.squared_distance(Matrix::of(op.prediction, sample, block.first),
+                                        Matrix::of(op.target, sample, block.first), block.count,
+                                        Matrix::of(op.dprediction, sample, block.first),
+                                        static_cast<float>(2 / elements));
+      }
+      const auto mean = static_cast<float>(sum / elements);
+      simd_table<TileKernels>(cpu).copy(Matrix::of_floats(&mean), Matrix::of(op.losses, sample), 1,
+                                        1);
+    });
+  });
+}
+
+float sum_of_squares_on_cpu(const float* values, int64_t count, Cpu cpu) {
+  return static_cast<float>(
+      simd_table<ReduceKernels>(cpu).squared_distance(Matrix::of_floats(values), {}, count, {}, 0));
+}
+
+}  // namespace ht

@@ -1,0 +1,86 @@
+// Reading and writing vectors of a tensor of any float dtype and stride.
+//
+// An inner loop is written once, as a generic lambda over an "access". It is instantiated for whole
+// vectors of plain fp32, where an access is one instruction, and for everything else, where it is a
+// call. Both do the same arithmetic, so layout changes no bit.
+#pragma once
+
+#include "kernels/simd/matrix.hpp"
+#include "kernels/simd/vec.hpp"
+
+namespace ht {
+inline namespace HT_SIMD_NAME {
+
+// Lanes past `count` load as zero and are not stored. Bool loads as 0 or 1.
+Vec load_any(const std::byte* from, DType dtype, int64_t stride, int count);
+void store_any(std::byte* to, DType dtype, int64_t stride, int count, Vec value);
+
+struct PlainAccess {
+  static Vec get(const Matrix& matrix, int64_t offset) {
+    return load(reinterpret_cast<const float*>(matrix.data) + offset);
+  }
+  static void put(const Matrix& matrix, int64_t offset, Vec value) {
+    store(reinterpret_cast<float*>(matrix.data) + offset, value);
+  }
+  static Vec get(const Matrix& matrix, int64_t row, int64_t col) {
+    return get(matrix, row * matrix.row_stride + col);
+  }
+  static void put(const Matrix& matrix, int64_t row, int64_t col, Vec value) {
+    put(matrix, row * matrix.row_stride + col, value);
+  }
+};
+
+struct AnyAccess {
+  int count;
+
+  Vec get(const Matrix& matrix, int64_t offset) const {
+    return load_any(matrix.data + offset * size_of(matrix.dtype), matrix.dtype, matrix.col_stride,
+                    count);
+  }
+  void put(const Matrix& matrix, int64_t offset, Vec value) const {
+    store_any(matrix.data + offset * size_of(matrix.dtype), matrix.dtype, matrix.col_stride, count,
+              value);
+  }
+  Vec get(const Matrix& matrix, int64_t row, int64_t col) const {
+    return get(matrix, matrix.offset(row, col));
+  }
+  void put(const Matrix& matrix, int64_t row, int64_t col, Vec value) const {
+    put(matrix, matrix.offset(row, col), value);
+  }
+};
+
+template <class... Matrices>
+bool all_plain(const Matrices&... matrices) {
+  return (matrices.is_plain() && ...);
+}
+
+inline int lanes_left(int64_t col, int64_t cols) {
+  return cols - col < kLanes ? static_cast<int>(cols - col) : kLanes;
+}
+
+// Calls body(col, access) for each vector of a row.
+template <class Body>
+[[gnu::always_inline]] inline void for_each_vector(bool plain, int64_t cols, const Body& body) {
+  int64_t col = 0;
+  if (plain)
+    for (; col + kLanes <= cols; col += kLanes) body(col, PlainAccess{});
+  for (; col < cols; col += kLanes) body(col, AnyAccess{lanes_left(col, cols)});
+}
+
+// Calls body(row, col, access) for each vector of a matrix. The tails come last, so that their
+// calls do not cost the main loop its registers.
+template <class Body>
+[[gnu::always_inline]] inline void for_each_vector(bool plain, int64_t rows, int64_t cols,
+                                                   const Body& body) {
+  const int64_t whole = plain ? cols / kLanes * kLanes : 0;
+  if (whole > 0)
+    for (int64_t row = 0; row < rows; ++row)
+      for (int64_t col = 0; col < whole; col += kLanes) body(row, col, PlainAccess{});
+  if (whole < cols)
+    for (int64_t row = 0; row < rows; ++row)
+      for (int64_t col = whole; col < cols; col += kLanes)
+        body(row, col, AnyAccess{lanes_left(col, cols)});
+}
+
+}  // namespace HT_SIMD_NAME
+}  // namespace ht

@@ -1,0 +1,33 @@
+// What a CPU kernel runs on: an instruction set and some threads.
+#pragma once
+
+#include <cstdint>
+
+#include "halotile/stream.h"
+
+namespace ht {
+
+enum class Isa : int32_t { portable = HT_ISA_PORTABLE, avx2 = HT_ISA_AVX2, avx512 = HT_ISA_AVX512 };
+
+struct Cpu {
+  Isa isa = Isa::portable;
+  int threads = 1;
+
+  // Applies the defaults of ht_stream_desc, and refuses what the processor lacks.
+  static Cpu resolve(ht_cpu_isa isa, int threads);
+
+  // Calls body(task, thread) for each task below `tasks`, in any order, with thread < threads.
+  // The body must not throw.
+  template <class Body>
+  void parallel_for(int64_t tasks, const Body& body) const {
+    run_tasks(tasks, &body, [](const void* erased, int64_t task, int thread) {
+      (*static_cast<const Body*>(erased))(task, thread);
+    });
+  }
+
+ private:
+  using Trampoline = void (*)(const void* body, int64_t task, int thread);
+  void run_tasks(int64_t tasks, const void* body, Trampoline call) const;
+};
+
+}  // namespace ht

@@ -1,0 +1,226 @@
+#include "runtime/stream.hpp"
+
+#include <charconv>
+#include <chrono>
+#include <condition_variable>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <exception>
+#include <mutex>
+#include <thread>
+
+#include "runtime/error.hpp"
+#include "runtime/memory.hpp"
+#include "runtime/shuffler.hpp"
+#include "runtime/thread.hpp"
+
+namespace ht {
+
+struct Marker::State {
+  bool done = false;
+  std::exception_ptr failure;
+  std::condition_variable passed;
+};
+
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Lock = std::unique_lock<std::mutex>;
+
+// Shuffled work starts unasked after this long, so that a host that polls, or waits for another
+// rank by other means, still sees progress.
+constexpr auto kShuffleHoldBack = std::chrono::milliseconds(200);
+
+// One lock serves all streams: it is taken twice a kernel, and lets shuffled streams take turns.
+struct Scheduler {
+  std::mutex mutex;
+  std::condition_variable shuffle_changed;
+  Shuffler<Stream::Queue> shuffler;
+  Stream::Queue* turn = nullptr;
+  std::vector<const Marker::State*> awaited;  // by hosts
+  Clock::time_point host_last_active;
+
+  bool shuffled_work_may_run() const {
+    return std::ranges::any_of(awaited, [](const auto* marker) { return !marker->done; }) ||
+           Clock::now() - host_last_active > kShuffleHoldBack;
+  }
+};
+
+Scheduler& scheduler() {
+  // Never destroyed: a stream may outlive main().
+  static auto* const instance = new Scheduler;
+  return *instance;
+}
+
+uint64_t default_shuffle_seed() {
+  const char* setting = std::getenv("HALOTILE_SHUFFLE_SEED");
+  if (setting == nullptr || *setting == '\0') return 0;
+  uint64_t seed = 0;
+  const char* end = setting + std::strlen(setting);
+  const auto parsed = std::from_chars(setting, end, seed);
+  if (parsed.ec != std::errc{} || parsed.ptr != end)
+    refuse("HALOTILE_SHUFFLE_SEED is '", setting, "', but must be a whole number, or unset");
+  return seed;
+}
+
+ht_stream_desc with_defaults(ht_stream_desc desc) {
+  const Cpu cpu = Cpu::resolve(desc.isa, desc.threads);
+  desc.struct_size = sizeof desc;
+  desc.device = resolve_device(desc.device);
+  desc.threads = cpu.threads;
+  desc.isa = static_cast<ht_cpu_isa>(cpu.isa);
+  if (desc.shuffle_seed == 0) desc.shuffle_seed = default_shuffle_seed();
+  return desc;
+}
+
+}  // namespace
+
+class Stream::Queue {
+ public:
+  struct Task {
+    std::function<void()> work;
+    bool blocks = false;
+    std::shared_ptr<Marker::State> wait_for, signal;
+  };
+
+  explicit Queue(uint64_t shuffle_seed) : shuffled_(shuffle_seed != 0) {
+    worker_ = start_thread("ht-stream", [this] { serve(); });
+    const Lock lock(scheduler().mutex);
+    if (shuffled_) scheduler().shuffler.add(this, shuffle_seed);
+  }
+
+  // The queue must have been drained.
+  ~Queue() {
+    {
+      const Lock lock(scheduler().mutex);
+      scheduler().shuffler.remove(this);
+      closing_ = true;
+      wakeup().notify_all();
+    }
+    worker_.join();
+  }
+
+  void push(Task task) {
+    const Lock lock(scheduler().mutex);
+    tasks_.push_back(std::move(task));
+    if (shuffled_) scheduler().host_last_active = Clock::now();
+    if (tasks_.size() == 1) wakeup().notify_all();
+  }
+
+  bool ready() const {
+    if (running_ || tasks_.empty()) return false;
+    return !tasks_.front().wait_for || tasks_.front().wait_for->done;
+  }
+
+ private:
+  std::condition_variable& wakeup() { return shuffled_ ? scheduler().shuffle_changed : pushed_; }
+
+  void serve() {
+    Lock lock(scheduler().mutex);
+    for (;;) {
+      wakeup().wait(lock, [this] { return closing_ || !tasks_.empty(); });
+      if (tasks_.empty()) return;
+      if (const auto marker = tasks_.front().wait_for)
+        marker->passed.wait(lock, [&] { return marker->done; });
+      if (shuffled_) await_turn(lock);
+      run_next(lock);
+    }
+  }
+
+  void await_turn(Lock& lock) {
+    Scheduler& all = scheduler();
+    for (;;) {
+      if (all.turn == nullptr && all.shuffled_work_may_run()) {
+        all.turn = all.shuffler.pick();
+        if (all.turn != this) all.shuffle_changed.notify_all();
+      }
+      if (all.turn == this) return;
+      all.shuffle_changed.wait_for(lock, kShuffleHoldBack);
+    }
+  }
+
+  void end_turn() {
+    if (scheduler().turn != this) return;
+    scheduler().turn = nullptr;
+    scheduler().shuffle_changed.notify_all();
+  }
+
+  void run_next(Lock& lock) {
+    Task task = std::move(tasks_.front());
+    tasks_.pop_front();
+    if (task.wait_for && !failure_) failure_ = task.wait_for->failure;
+    if (task.work && !failure_) {
+      running_ = true;
+      if (task.blocks) end_turn();
+      lock.unlock();
+      try {
+        task.work();
+      } catch (...) {
+        failure_ = std::current_exception();
+      }
+      task.work = nullptr;
+      lock.lock();
+      running_ = false;
+    }
+    if (task.signal) {
+      task.signal->done = true;
+      task.signal->failure = failure_;
+      task.signal->passed.notify_all();
+      if (shuffled_) scheduler().host_last_active = Clock::now();
+    }
+    end_turn();
+  }
+
+  const bool shuffled_;
+  std::deque<Task> tasks_;
+  std::condition_variable pushed_;
+  bool running_ = false;
+  bool closing_ = false;
+  std::exception_ptr failure_;
+  std::thread worker_;
+};
+
+bool Marker::done() const {
+  const Lock lock(scheduler().mutex);
+  return !state_ || state_->done;
+}
+
+void Marker::sync_quietly() const noexcept {
+  Scheduler& all = scheduler();
+  Lock lock(all.mutex);
+  if (!state_ || state_->done) return;
+  all.awaited.push_back(state_.get());
+  all.shuffle_changed.notify_all();
+  state_->passed.wait(lock, [this] { return state_->done; });
+  all.awaited.erase(std::ranges::find(all.awaited, state_.get()));
+}
+
+void Marker::sync() const {
+  sync_quietly();
+  if (state_ && state_->failure) std::rethrow_exception(state_->failure);
+}
+
+Stream::Stream(const ht_stream_desc& desc)
+    : desc_(with_defaults(desc)), queue_(std::make_unique<Queue>(desc_.shuffle_seed)) {}
+
+Stream::~Stream() { record().sync_quietly(); }
+
+void Stream::launch(std::function<void()> work) { queue_->push({.work = std::move(work)}); }
+
+void Stream::launch_blocking(std::function<void()> work) {
+  queue_->push({.work = std::move(work), .blocks = true});
+}
+
+Marker Stream::record() {
+  Marker marker;
+  marker.state_ = std::make_shared<Marker::State>();
+  queue_->push({.signal = marker.state_});
+  return marker;
+}
+
+void Stream::wait(const Marker& marker) {
+  if (marker.state_) queue_->push({.wait_for = marker.state_});
+}
+
+}  // namespace ht
