@@ -1,0 +1,34 @@
+# One executable for each folder of tests. They see the library through its public header alone.
+
+find_package(GTest REQUIRED)
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(test_support STATIC ${support_sources})
+target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(test_support PUBLIC halotile GTest::gtest Threads::Threads)
+
+# Further arguments are properties of the test.
+function(add_test_folder folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp ${folder}/*.c)
+  if(NOT sources)
+    return()
+  endif()
+  set(name ${folder}_tests)
+  add_executable(${name} ${sources})
+  target_link_libraries(${name} PRIVATE test_support GTest::gtest_main)
+  set_target_properties(${name} PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
+  target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:C>:-pedantic;-Werror>")
+
+  # Optimising a test takes longer than running it. The loops are in support/ and the references.
+  list(FILTER sources INCLUDE REGEX "_test\\.cpp$")
+  set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -O0)
+
+  # Tests ask for more threads than there are cores, where a spinning thread starves a working one.
+  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive ${ARGN})
+endfunction()
+
+add_test_folder(runtime)
+add_test_folder(kernels)
+add_test_folder(comm)
+add_test_folder(huge LABELS full RUN_SERIAL ON)
