@@ -1,0 +1,241 @@
+#include "comm/shards.hpp"
+
+#include <cmath>
+#include <cstring>
+
+#include "kernels/reduce/reduce.hpp"
+#include "runtime/error.hpp"
+#include "runtime/operands.hpp"
+
+namespace ht {
+namespace {
+
+constexpr int kMaxStates = 8;
+constexpr int64_t kFloatBytes = sizeof(float);
+
+std::span<const ht_parameter_desc> parameters_of(const ht_shards_desc& desc) {
+  require_range("parameter_count", desc.parameter_count, 1, INT32_MAX);
+  require_range("states", desc.states, 0, kMaxStates);
+  if (desc.parameters == nullptr) refuse("parameters is null, but it is required");
+  return {desc.parameters, static_cast<size_t>(desc.parameter_count)};
+}
+
+int64_t largest(const ShardLayout& layout, Partition ShardLayout::Unit::*array) {
+  int64_t most = 0;
+  for (const ShardLayout::Unit& unit : layout.units) most = std::max(most, (unit.*array).total());
+  return most;
+}
+
+// Transfers are copies and short sums: a team of threads would only take cores from the kernels.
+ht_stream_desc single_threaded(ht_stream_desc desc) {
+  desc.threads = 1;
+  return desc;
+}
+
+Allocator::Buffer zeroed(const Allocator& allocator, int64_t bytes) {
+  Allocator::Buffer buffer = allocator.allocate(bytes);
+  std::memset(buffer.get(), 0, bytes);
+  return buffer;
+}
+
+}  // namespace
+
+Shards::Shards(const ht_shards_desc& desc, Group& group, const Stream& stream)
+    : group_(group),
+      layout_(parameters_of(desc), group.size()),
+      states_(desc.states),
+      allocator_(stream.device(), desc.allocator),
+      value_pool_(allocator_, largest(layout_, &ShardLayout::Unit::values)),
+      gradient_pool_(allocator_, largest(layout_, &ShardLayout::Unit::gradients) * kFloatBytes),
+      transfers_(single_threaded(stream.desc())) {
+  for (int unit = 0; unit < std::ssize(layout_.units); ++unit)
+    units_.push_back({zeroed(allocator_, layout_.units[unit].values[group.rank()].count),
+                      zeroed(allocator_, local_float_count(unit) * (1 + states_) * kFloatBytes)});
+  count_norm_blocks();
+  block_sums_ = allocator_.allocate(blocks_by_rank_.total() * kFloatBytes);
+}
+
+Shards::~Shards() { last_norm_.sync_quietly(); }
+
+int64_t Shards::local_float_count(int unit) const {
+  return layout_.units[unit].gradients[group_.rank()].count;
+}
+
+const ShardLayout::Parameter& Shards::checked_parameter(int parameter, ht_shard_array array) const {
+  require_range("parameter", parameter, 0, std::ssize(layout_.parameters) - 1);
+  require_range("array", array, HT_SHARD_VALUE, HT_SHARD_GRADIENT + states_);
+  if (array != HT_SHARD_VALUE && layout_.parameters[parameter].frozen)
+    refuse("parameter ", parameter, " is frozen, so it has no gradient and no state");
+  return layout_.parameters[parameter];
+}
+
+Shards::Unit& Shards::checked_unit(int unit) {
+  require_range("unit", unit, 0, std::ssize(units_) - 1);
+  return units_[unit];
+}
+
+Range Shards::range(int parameter, int rank) const {
+  checked_parameter(parameter, HT_SHARD_VALUE);
+  require_range("rank", rank, 0, group_.size() - 1);
+  return layout_.owned(parameter, rank);
+}
+
+std::byte* Shards::local(int parameter, ht_shard_array array) const {
+  const ShardLayout::Parameter& own = checked_parameter(parameter, array);
+  const ShardLayout::Unit& cuts = layout_.units[own.unit];
+  const auto within = [](int64_t offset, Range part) {
+    return std::clamp<int64_t>(offset - part.first, 0, part.count);
+  };
+  if (array == HT_SHARD_VALUE)
+    return units_[own.unit].local_values.get() +
+           within(own.value_offset, cuts.values[group_.rank()]);
+  const Range part = cuts.gradients[group_.rank()];
+  const int64_t index =
+      (array - HT_SHARD_GRADIENT) * part.count + within(own.gradient_offset, part);
+  return units_[own.unit].local_floats.get() + index * kFloatBytes;
+}
+
+std::byte* Shards::whole(int parameter, ht_shard_array array) const {
+  require_range("array", array, HT_SHARD_VALUE, HT_SHARD_GRADIENT);
+  const ShardLayout::Parameter& own = checked_parameter(parameter, array);
+  const Unit& unit = units_[own.unit];
+  if (array == HT_SHARD_VALUE) {
+    if (!unit.acquired)
+      refuse("parameter ", parameter, " is not whole; acquire its unit, ", own.unit, ", first");
+    return unit.whole_values + own.value_offset;
+  }
+  if (unit.whole_gradients == nullptr)
+    refuse("parameter ", parameter, " has no whole gradient; begin those of its unit, ", own.unit,
+           ", first");
+  return unit.whole_gradients + own.gradient_offset * kFloatBytes;
+}
+
+void Shards::prefetch(int index, Stream& stream) {
+  Unit& unit = checked_unit(index);
+  if (unit.whole_values != nullptr) return;
+  std::byte* part = unit.local_values.get();
+  if (group_.size() == 1) {
+    unit.whole_values = part;
+    unit.gathered = stream.record();
+    return;
+  }
+  const Call call{concat("the gather of unit ", index), layout_.digest};
+  group_.check_usable(call);
+  std::byte* whole = value_pool_.take(transfers_);
+  transfers_.wait(stream.record());
+  unit.gathered = group_.enqueue(transfers_, call, [=, this](const Channel& channel) {
+    gather_parts(channel, layout_.units[index].values, DType::u8, part, whole);
+  });
+  unit.whole_values = whole;
+}
+
+void Shards::acquire(int index, Stream& stream) {
+  prefetch(index, stream);
+  stream.wait(units_[index].gathered);
+  units_[index].acquired = true;
+}
+
+void Shards::release(int index, Stream& stream) {
+  Unit& unit = checked_unit(index);
+  if (unit.whole_values == nullptr)
+    refuse("unit ", index, " is neither prefetched nor acquired, so it cannot be released");
+  // A prefetch that nobody used may still be reading the values that the stream will write next.
+  if (!unit.acquired) stream.wait(unit.gathered);
+  if (group_.size() > 1) value_pool_.give_back(unit.whole_values, stream.record());
+  unit.whole_values = nullptr;
+  unit.acquired = false;
+}
+
+void Shards::begin_gradients(int index, Stream& stream) {
+  Unit& unit = checked_unit(index);
+  if (unit.whole_gradients != nullptr)
+    refuse("unit ", index, " already has whole gradients; reduce them first");
+  unit.whole_gradients = gradient_pool_.take(stream);
+  const int64_t bytes = layout_.units[index].gradients.total() * kFloatBytes;
+  stream.launch([data = unit.whole_gradients, bytes] { std::memset(data, 0, bytes); });
+}
+
+void Shards::reduce_gradients(int index, int contributors, Stream& stream) {
+  Unit& unit = checked_unit(index);
+  require_range("contributors", contributors, 1, group_.size());
+  if (unit.whole_gradients == nullptr)
+    refuse("unit ", index, " has no whole gradients; begin them first");
+  const Call call{concat("the reduction of unit ", index, " from ", contributors, " ranks"),
+                  layout_.digest};
+  std::byte* whole = unit.whole_gradients;
+  std::byte* part = unit.local_floats.get();
+  transfers_.wait(stream.record());
+  last_reduction_ = group_.enqueue(transfers_, call, [=, this](const Channel& channel) {
+    reduce_to_owners(channel, layout_.units[index].gradients, DType::f32, whole, part,
+                     {Formula::sum, contributors, true});
+  });
+  gradient_pool_.give_back(std::exchange(unit.whole_gradients, nullptr), last_reduction_);
+}
+
+void Shards::zero_gradients(Stream& stream) {
+  stream.wait(last_reduction_);
+  for (int unit = 0; unit < std::ssize(units_); ++unit)
+    stream.launch([data = units_[unit].local_floats.get(), floats = local_float_count(unit)] {
+      std::memset(data, 0, floats * kFloatBytes);
+    });
+}
+
+void Shards::count_norm_blocks() {
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    Partition& by_unit = blocks_by_unit_.emplace_back();
+    for (const ShardLayout::Unit& unit : layout_.units) {
+      int64_t blocks = 0;
+      for (const int parameter : unit.parameters)
+        if (!layout_.parameters[parameter].frozen)
+          blocks += divide_up(layout_.owned(parameter, rank).count, kShardBlock);
+      by_unit.add_part(blocks);
+    }
+    blocks_by_rank_.add_part(by_unit.total());
+  }
+}
+
+double Shards::sum_of_squares(const Channel& channel) const {
+  auto* sums = reinterpret_cast<float*>(block_sums_.get());
+  float* own = sums + blocks_by_rank_[channel.rank].first;
+  channel.cpu.parallel_for(std::ssize(units_), [&](int64_t unit, int) {
+    float* next = own + blocks_by_unit_[channel.rank][static_cast<int>(unit)].first;
+    for (const int parameter : layout_.units[unit].parameters) {
+      if (layout_.parameters[parameter].frozen) continue;
+      const auto* gradient = reinterpret_cast<const float*>(local(parameter, HT_SHARD_GRADIENT));
+      const Blocks blocks{layout_.owned(parameter, channel.rank).count, kShardBlock};
+      for (int64_t i = 0; i < blocks.count(); ++i)
+        *next++ = sum_of_squares_on_cpu(gradient + blocks[i].first, blocks[i].count, channel.cpu);
+    }
+  });
+  gather_parts(channel, blocks_by_rank_, DType::f32, reinterpret_cast<std::byte*>(own),
+               block_sums_.get());
+
+  // Units first and ranks second is the order of the blocks themselves, whoever owns them.
+  double total = 0;
+  for (int unit = 0; unit < std::ssize(units_); ++unit) {
+    for (int rank = 0; rank < channel.size; ++rank) {
+      const Range blocks = blocks_by_unit_[rank][unit];
+      for (int64_t i = blocks.first; i < blocks.end(); ++i)
+        total += sums[blocks_by_rank_[rank].first + i];
+    }
+  }
+  return total;
+}
+
+void Shards::gradient_norm(const ht_tensor* given_scale, const ht_tensor* given_norm,
+                           Stream& stream) {
+  Operands operands(stream.device());
+  const View scale = operands.optional_input(given_scale, "scale");
+  const View norm = operands.output(given_norm, "norm");
+  require_scalar(scale, DType::f32);
+  require_scalar(norm, DType::f32);
+  operands.check_memory();
+  // Collectives run in the order of their calls, so this one follows every reduction.
+  last_norm_ = group_.enqueue(
+      stream, {"the gradient norm", layout_.digest}, [=, this](const Channel& channel) {
+        const double factor = scale ? std::abs(scale.element<float>()) : 1;
+        norm.element<float>() = static_cast<float>(std::sqrt(sum_of_squares(channel)) * factor);
+      });
+}
+
+}  // namespace ht
