@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(halotile VERSION 0.1.0 LANGUAGES C CXX)
 
-option(HALOTILE_TRAINER "Build the halotile program" OFF)
+option(HALOTILE_TRAINER "Build the halotile program" ON)
 option(HALOTILE_TESTS "Build the tests" OFF)
 option(HALOTILE_BENCHMARKS "Build the benchmarks" OFF)
 set(HALOTILE_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")

@@ -1,0 +1,35 @@
+// The denoising loss.
+#pragma once
+
+#include "train/data/examples.hpp"
+#include "train/diffusion/schedule.hpp"
+#include "train/model/unet.hpp"
+
+namespace train {
+
+// Examples on the device, with noise added, and what the model should make of them.
+class NoisedExamples {
+ public:
+  // There may be no examples; the inputs are then absent.
+  NoisedExamples(Device& device, const Schedule& schedule, const Examples& examples);
+
+  const std::optional<UNetInputs>& inputs() const { return inputs_; }
+  const Tensor& noise() const { return noise_; }
+
+  // Writes each example's mean squared error, and returns the gradient of their sum.
+  Tensor score(const Tensor& prediction, const Tensor& losses) const;
+
+ private:
+  Device& device_;
+  std::optional<UNetInputs> inputs_;
+  Tensor noise_, target_;
+};
+
+// In fp64 and in order, so the same on any number of ranks.
+double mean_loss(std::span<const float> losses);
+
+// Collective. The mean over the first `count` pictures.
+double held_out_loss(const UNet& unet, const Parameters& parameters, const Schedule& schedule,
+                     const Dataset& dataset, int64_t count, int64_t microbatch);
+
+}  // namespace train

@@ -1,0 +1,103 @@
+#include "train/diffusion/schedule.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <numbers>
+
+namespace train {
+namespace {
+
+constexpr int64_t kMaxTimesteps = 100'000;
+constexpr const char* kVelocity = "v_prediction";
+constexpr const char* kEpsilon = "epsilon";
+
+// Settings::choice takes its first entry as the default.
+Settings::Names starting_with(const std::string& first, Settings::Names names) {
+  std::ranges::stable_partition(names, [&](const std::string& name) { return name == first; });
+  return names;
+}
+
+// The keys that a scheduler's config and a training config share.
+void read_process(ScheduleConfig& config, Settings& settings) {
+  config.betas = settings.choice(
+      "beta_schedule",
+      starting_with(config.betas, {"squaredcos_cap_v2", "linear", "scaled_linear"}));
+  config.beta_start = settings.number("beta_start", config.beta_start, 1e-12, 0.999);
+  config.beta_end = settings.number("beta_end", config.beta_end, 1e-12, 0.999);
+  config.timesteps = settings.integer("num_train_timesteps", config.timesteps, 2, kMaxTimesteps);
+  const auto predictions =
+      starting_with(config.predicts_velocity ? kVelocity : kEpsilon, {kVelocity, kEpsilon});
+  config.predicts_velocity = settings.choice("prediction_type", predictions) == kVelocity;
+}
+
+double beta_at(const ScheduleConfig& config, int64_t timestep) {
+  const auto t = static_cast<double>(timestep);
+  const auto count = static_cast<double>(config.timesteps);
+  if (config.betas == "linear")
+    return std::lerp(config.beta_start, config.beta_end, t / (count - 1));
+  if (config.betas == "scaled_linear")
+    return std::pow(
+        std::lerp(std::sqrt(config.beta_start), std::sqrt(config.beta_end), t / (count - 1)), 2);
+  const auto remaining = [count](double step) {
+    return std::pow(std::cos((step / count + 0.008) / 1.008 * std::numbers::pi / 2), 2);
+  };
+  return std::min(1 - remaining(t + 1) / remaining(t), 0.999);
+}
+
+}  // namespace
+
+// Other keys belong to samplers other than DDIM, which diffusers' own DDIM ignores too.
+ScheduleConfig ScheduleConfig::read(Settings settings) {
+  ScheduleConfig config{.betas = "linear", .predicts_velocity = false};
+  settings.choice("_class_name", {"DDPMScheduler", "DDIMScheduler"});
+  read_process(config, settings);
+  settings.require_default("trained_betas", "");
+  settings.require_default("thresholding", "false");
+  settings.require_default("rescale_betas_zero_snr", "false");
+  settings.require_default("set_alpha_to_one", "true");
+  config.clip_range = settings.number("clip_sample_range", 1, 1e-6, 1e6);
+  if (!settings.flag("clip_sample", true)) config.clip_range = 0;
+  config.trailing = settings.choice("timestep_spacing", {"leading", "trailing"}) == "trailing";
+  config.steps_offset = settings.integer("steps_offset", 0, 0, 1);
+  return config;
+}
+
+void ScheduleConfig::override_from(Settings& settings) { read_process(*this, settings); }
+
+Json ScheduleConfig::to_json() const {
+  return {{"_class_name", "DDPMScheduler"},
+          {"_diffusers_version", "0.35.0"},
+          {"beta_schedule", betas},
+          {"beta_start", beta_start},
+          {"beta_end", beta_end},
+          {"num_train_timesteps", timesteps},
+          {"prediction_type", predicts_velocity ? kVelocity : kEpsilon},
+          {"clip_sample", clip_range > 0},
+          {"clip_sample_range", clip_range > 0 ? clip_range : 1},
+          {"timestep_spacing", trailing ? "trailing" : "leading"},
+          {"steps_offset", steps_offset}};
+}
+
+Schedule::Schedule(ScheduleConfig config) : config_(std::move(config)) {
+  double signal_power = 1;
+  for (int64_t timestep = 0; timestep < config_.timesteps; ++timestep) {
+    signal_power *= 1 - beta_at(config_, timestep);
+    levels_.push_back({std::sqrt(signal_power), std::sqrt(1 - signal_power)});
+  }
+}
+
+std::vector<int64_t> Schedule::sampling_timesteps(int64_t steps) const {
+  const int64_t total = config_.timesteps;
+  const double gap = static_cast<double>(total) / static_cast<double>(steps);
+  std::vector<int64_t> timesteps(steps);
+  for (int64_t i = 0; i < steps; ++i) {
+    const int64_t leading = (steps - 1 - i) * (total / steps) + config_.steps_offset;
+    const int64_t trailing =
+        std::llrint(static_cast<double>(total) - static_cast<double>(i) * gap) - 1;
+    timesteps[i] = std::min(config_.trailing ? trailing : leading, total - 1);
+  }
+  return timesteps;
+}
+
+}  // namespace train

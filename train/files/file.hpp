@@ -1,0 +1,67 @@
+// Reading and writing files, with errors that name them and writes that are whole or absent.
+#pragma once
+
+#include <cstdint>
+#include <cstdio>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+
+namespace train {
+
+namespace fs = std::filesystem;
+
+[[noreturn]] void fail_on_file(const std::string& action, const fs::path& path);  // with errno
+
+struct FileCloser {
+  void operator()(std::FILE* file) const { std::fclose(file); }
+};
+using File = std::unique_ptr<std::FILE, FileCloser>;
+File open_file(const fs::path& path, const char* mode);
+
+// For configs and manifests: at most 1 MiB, in UTF-8, or UTF-16 with a byte order mark. Returns
+// UTF-8 with no mark.
+std::string read_text(const fs::path& path);
+
+struct Checksum {
+  uint64_t bytes = 0;
+  uint32_t crc32 = 0;
+  void add(std::span<const std::byte> data);
+  bool operator==(const Checksum&) const = default;
+};
+Checksum checksum_of(const fs::path& path);
+
+// Writes beside the target, and takes its place only on commit, once the bytes are on the disk.
+class AtomicFile {
+ public:
+  explicit AtomicFile(fs::path target);
+  ~AtomicFile();
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+
+  void write(std::span<const std::byte> data);
+  Checksum commit();
+
+ private:
+  fs::path target_, temporary_;
+  File file_;
+  Checksum checksum_;
+};
+
+void write_file(const fs::path& path, const std::string& contents);
+void copy_file_atomically(const fs::path& from, const fs::path& to);
+void make_folders(const fs::path& path);
+// Renames, and makes the new name survive a power cut.
+void rename_durably(const fs::path& from, const fs::path& to);
+
+// Keeps other processes out of a folder, until this one and its children have all ended.
+class FolderLock {
+ public:
+  explicit FolderLock(const fs::path& folder);
+
+ private:
+  File folder_;
+};
+
+}  // namespace train

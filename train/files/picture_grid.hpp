@@ -1,0 +1,17 @@
+#pragma once
+
+#include <vector>
+
+#include "train/base/shape.hpp"
+#include "train/files/file.hpp"
+
+namespace train {
+
+inline bool fits_png(int64_t channels) { return channels == 1 || channels == 3; }
+
+// Writes pictures [N,C,H,W], in -1..1, as a PNG grid filled row by row. Small pictures are enlarged
+// by a whole factor, to at least 64 pixels.
+void write_picture_grid(const fs::path& path, const std::vector<float>& pixels, const Shape& shape,
+                        int64_t columns);
+
+}  // namespace train

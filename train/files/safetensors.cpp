@@ -1,0 +1,103 @@
+#include "train/files/safetensors.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <nlohmann/json.hpp>
+
+#include "train/files/json.hpp"
+
+namespace train {
+namespace {
+
+constexpr uint64_t kLengthBytes = sizeof(uint64_t);
+constexpr uint64_t kMaxTableBytes = uint64_t{4} << 20;
+
+// Throws the reason why the description is wrong.
+SafetensorsReader::Entry parse_entry(const Json& description, uint64_t data_start) {
+  const auto dtype_name = description.at("dtype").get<std::string>();
+  const std::map<std::string, ht_dtype> dtypes{
+      {"F32", HT_FLOAT32}, {"F16", HT_FLOAT16}, {"BF16", HT_BFLOAT16}};
+  if (!dtypes.contains(dtype_name)) fail("is ", dtype_name, ", but must be F32, F16 or BF16");
+  const auto first = description.at("data_offsets").at(0).get<uint64_t>();
+  const auto end = description.at("data_offsets").at(1).get<uint64_t>();
+  SafetensorsReader::Entry entry{dtypes.at(dtype_name), description.at("shape").get<Shape>(),
+                                 data_start + first, end - first};
+  uint64_t bytes = entry.dtype == HT_FLOAT32 ? 4 : 2;
+  bool sound = first <= end && end <= INT64_MAX;
+  for (const int64_t size : entry.shape)
+    sound = sound && size >= 0 && !__builtin_mul_overflow(bytes, size, &bytes);
+  if (!sound || bytes != entry.bytes)
+    fail("has shape ", shape_text(entry.shape), ", which does not fit its bytes ", first, " to ",
+         end);
+  return entry;
+}
+
+}  // namespace
+
+SafetensorsWriter::SafetensorsWriter(const fs::path& path, const Contents& contents) : file_(path) {
+  Json table{{"__metadata__", {{"format", "pt"}}}};
+  int64_t offset = 0;
+  for (const auto& [name, shape] : contents) {
+    const int64_t end = offset + element_count(shape) * int64_t{sizeof(float)};
+    table[name] = {{"dtype", "F32"}, {"shape", shape}, {"data_offsets", {offset, end}}};
+    offset = end;
+  }
+  std::string text = json_line(table);
+  text.append(-text.size() % 8, ' ');  // so that readers can map the data aligned
+  const uint64_t length = text.size();
+  file_.write(std::as_bytes(std::span(&length, 1)));
+  file_.write(std::as_bytes(std::span(text)));
+}
+
+void SafetensorsWriter::write_next(const std::vector<float>& values) {
+  file_.write(std::as_bytes(std::span(values)));
+}
+
+SafetensorsReader::SafetensorsReader(fs::path path)
+    : path_(std::move(path)), file_(open_file(path_, "rb")) {
+  const uint64_t size = fs::file_size(path_);
+  uint64_t length = 0;
+  if (size >= kLengthBytes) std::memcpy(&length, read_at(0, kLengthBytes).data(), kLengthBytes);
+  if (length == 0 || length > kMaxTableBytes || kLengthBytes + length > size)
+    fail(path_, " is cut short or is not a safetensors file: it has ", size,
+         " bytes and claims a table of ", length, " (the limit is 4 MiB); fetch it again");
+  const std::vector<std::byte> text = read_at(kLengthBytes, length);
+  const Json table = parse_json(std::string(reinterpret_cast<const char*>(text.data()), length),
+                                concat("the table in ", path_));
+
+  std::vector<std::pair<uint64_t, uint64_t>> extents;
+  for (const auto& [name, description] : table.items()) {
+    if (name == "__metadata__") continue;
+    try {
+      const Entry& entry = entries_[name] = parse_entry(description, kLengthBytes + length);
+      extents.emplace_back(entry.offset, entry.bytes);
+    } catch (const Json::exception&) {
+      fail(path_, ": tensor ", name, " lacks a sound dtype, shape or data_offsets");
+    } catch (const Error& error) {
+      fail(path_, ": tensor ", name, " ", error.what());
+    }
+  }
+  std::ranges::sort(extents);
+  uint64_t end = kLengthBytes + length;
+  for (const auto& [offset, bytes] : extents) {
+    if (offset != end) fail(path_, " is damaged: its tensors overlap or leave a gap at byte ", end);
+    end += bytes;
+  }
+  if (end != size)
+    fail(path_, " is damaged: it has ", size, " bytes, but its table needs ", end,
+         "; fetch it again");
+}
+
+std::vector<std::byte> SafetensorsReader::read(const Entry& entry) const {
+  return read_at(entry.offset, entry.bytes);
+}
+
+std::vector<std::byte> SafetensorsReader::read_at(uint64_t offset, uint64_t count) const {
+  std::vector<std::byte> bytes(count);
+  if (fseeko(file_.get(), static_cast<off_t>(offset), SEEK_SET) != 0 ||
+      std::fread(bytes.data(), 1, count, file_.get()) != count)
+    fail("could not read ", count, " bytes at ", offset, " in ", path_, "; has it been changed?");
+  return bytes;
+}
+
+}  // namespace train

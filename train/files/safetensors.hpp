@@ -1,0 +1,50 @@
+// The safetensors format: a length, a JSON table of tensors, then their bytes.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "halotile/halotile.h"
+#include "train/base/shape.hpp"
+#include "train/files/file.hpp"
+
+namespace train {
+
+// Writes fp32 tensors one at a time, so that only one need be in memory.
+class SafetensorsWriter {
+ public:
+  using Contents = std::vector<std::pair<std::string, Shape>>;
+
+  SafetensorsWriter(const fs::path& path, const Contents& contents);
+  void write_next(const std::vector<float>& values);
+  Checksum commit() { return file_.commit(); }
+
+ private:
+  AtomicFile file_;
+};
+
+class SafetensorsReader {
+ public:
+  struct Entry {
+    ht_dtype dtype;  // a float
+    Shape shape;
+    uint64_t offset, bytes;  // in the file
+  };
+
+  // Checks the whole table against the file's size.
+  explicit SafetensorsReader(fs::path path);
+
+  const fs::path& path() const { return path_; }
+  const std::map<std::string, Entry>& entries() const { return entries_; }
+  std::vector<std::byte> read(const Entry& entry) const;
+
+ private:
+  std::vector<std::byte> read_at(uint64_t offset, uint64_t count) const;
+
+  fs::path path_;
+  File file_;
+  std::map<std::string, Entry> entries_;
+};
+
+}  // namespace train

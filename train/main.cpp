@@ -1,0 +1,78 @@
+// The command line of the halotile program.
+#include <CLI/CLI.hpp>
+#include <csignal>
+
+#include "halotile/halotile.h"
+#include "train/base/console.hpp"
+#include "train/run/commands.hpp"
+
+namespace {
+
+constexpr int kExitUsage = 2;
+
+void add_sample_options(CLI::App& command, train::SampleOptions& options) {
+  command.option_defaults()->always_capture_default();
+  command.add_option("MODEL", options.model, "A diffusers pipeline folder, or a run's folder")
+      ->required();
+  command.add_option("-o,--out", options.out, "A .png grid, or a .safetensors file");
+  command
+      .add_option("--labels", options.labels, "A class a column, such as 0,3,3; by default, each")
+      ->delimiter(',')
+      ->default_str("");
+  command.add_option("--rows", options.rows, "Pictures a column")->check(CLI::Range(1, 256));
+  command.add_option("--steps", options.steps, "DDIM steps")->check(CLI::Range(1, 100'000));
+  command.add_option_function<double>(
+      "--guidance", [&options](double value) { options.guidance = value; },
+      "1 is none; by default 2, if the model was trained for it");
+  command.add_option("--seed", options.seed, "For the starting noise")
+      ->check(CLI::Range(int64_t{0}, INT64_MAX));
+  command.add_option("--ranks", options.ranks, "Processes")
+      ->check(CLI::Range(1, int{HT_MAX_RANKS}));
+  command.add_option("--threads", options.threads, "For each rank; 0 shares out the processors")
+      ->check(CLI::Range(0, 1024));
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("Train diffusion models, and sample from them.", "halotile");
+  app.set_version_flag("--version", ht_version());
+  app.require_subcommand(0, 1);
+
+  std::string config;
+  std::vector<std::string> overrides;
+  CLI::App* training = app.add_subcommand("train", "Train a model; run it again to resume");
+  training->add_option("CONFIG", config, "A YAML file, such as examples/fashion.yaml")->required();
+  training->add_option("OVERRIDES", overrides, "key=value, such as steps=100 ranks=2")
+      ->allow_extra_args();
+  training->footer(
+      "Main keys: model, data, out, steps, batch, microbatch, lr, seed, ranks, device, "
+      "save_every.\n"
+      "docs/training.md has them all.");
+
+  train::SampleOptions options;
+  CLI::App* sampling = app.add_subcommand("sample", "Make pictures with a trained model");
+  add_sample_options(*sampling, options);
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kExitUsage;
+  }
+  if (training->parsed()) return train::train_command(config, overrides);
+  if (sampling->parsed()) return train::sample_command(options);
+  train::print_line(app.help());
+  return kExitUsage;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  // A closed pipe or a file size limit should fail one write, not end a run unsaved.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  try {
+    return run(argc, argv);
+  } catch (const std::exception& error) {
+    train::say("error: ", error.what());
+    return EXIT_FAILURE;
+  }
+}

@@ -1,0 +1,67 @@
+// Layers over the library's kernels. Images are [N,H,W,C]. A parameter is used once in a pass, so
+// backward writes its gradient and does not add to it.
+#pragma once
+
+#include "train/model/tape.hpp"
+
+namespace train {
+
+struct WeightAndBias {
+  ParameterId weight, bias;
+};
+
+class Conv {
+ public:
+  struct Geometry {
+    int kernel, stride, pad_before, pad_after;
+  };
+  static constexpr Geometry kSame3x3{3, 1, 1, 1};
+  static constexpr Geometry kPointwise{1, 1, 0, 0};
+
+  Conv(ParameterList& list, const std::string& name, int64_t inputs, int64_t outputs,
+       Geometry geometry = kSame3x3);
+  Value operator()(Tape& tape, const Value& x, const Value& sample_bias = {},
+                   const Value& residual = {}) const;
+
+ private:
+  WeightAndBias own_;
+  ht_conv2d_desc desc_;
+};
+
+// Over the last dimension.
+class Linear {
+ public:
+  Linear(ParameterList& list, const std::string& name, int64_t inputs, int64_t outputs);
+  Value operator()(Tape& tape, const Value& x, const Value& residual = {}) const;
+
+ private:
+  WeightAndBias own_;
+};
+
+class GroupNorm {
+ public:
+  GroupNorm(ParameterList& list, const std::string& name, int64_t channels,
+            ht_group_norm_desc desc);
+  Value operator()(Tape& tape, const Value& x) const;
+
+ private:
+  WeightAndBias own_;
+  ht_group_norm_desc desc_;
+};
+
+class Embedding {
+ public:
+  Embedding(ParameterList& list, const std::string& name, int64_t rows, int64_t width);
+  Value operator()(Tape& tape, const Tensor& indices) const;
+
+ private:
+  ParameterId table_;
+};
+
+Value silu(Tape& tape, const Value& x);
+Value upsample(Tape& tape, const Value& x);
+Value concatenate_channels(Tape& tape, const Value& first, const Value& second);
+// Among an image's pixels, with the channels split into heads.
+Value attend(Tape& tape, const Value& q, const Value& k, const Value& v, int64_t heads);
+
+}  // namespace train

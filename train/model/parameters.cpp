@@ -1,0 +1,87 @@
+#include "train/model/parameters.hpp"
+
+#include <cmath>
+
+namespace train {
+namespace {
+
+Tensor as_in_files(const Tensor& tensor) {
+  return tensor.shape().size() == 4 ? tensor.channels_first() : tensor;
+}
+
+Tensor starting_values(Device& device, const ParameterSpec& spec, ParameterId id, uint64_t seed) {
+  using Start = ParameterSpec::Start;
+  const Shape shape{1, element_count(spec.shape)};
+  if (spec.start == Start::zeros || spec.start == Start::ones)
+    return device.filled(shape, spec.start == Start::ones ? 1 : 0);
+  ht_random_desc desc{.seed = seed};
+  if (spec.start == Start::uniform) {
+    const double bound = 1 / std::sqrt(spec.fan_in);
+    desc.distribution = HT_RANDOM_UNIFORM;
+    desc.scale = static_cast<float>(2 * bound);
+    desc.offset = -bound;
+  }
+  return device.random(shape, {id}, desc, Purpose::weights);
+}
+
+}  // namespace
+
+Parameters::Parameters(Device& device, const ParameterList& list, Use use)
+    : device_(device), list_(list) {
+  std::vector<ht_parameter_desc> descs;
+  for (const ParameterSpec& spec : list)
+    descs.push_back(
+        {element_count(spec.shape), HT_FLOAT32, spec.unit, use == Use::sampling ? 1 : 0});
+  const auto desc = sized(
+      ht_shards_desc{.parameter_count = list.size(), .parameters = descs.data(), .states = 2});
+  check(ht_shards_create(&desc, device.group(), device.stream(), &shards_));
+}
+
+Parameters::~Parameters() {
+  ht_stream_sync(device_.stream());
+  ht_shards_destroy(shards_);
+}
+
+Tensor Parameters::whole(ParameterId id, ht_shard_array array) const {
+  void* data = nullptr;
+  check(ht_shards_whole(shards_, id, array, &data));
+  return {data, device_.id(), HT_FLOAT32, list_[id].shape};
+}
+
+Span Parameters::owned(ParameterId id, int rank) const {
+  Span span;
+  check(ht_shards_range(shards_, id, rank, &span.first, &span.count));
+  return span;
+}
+
+Tensor Parameters::local(ParameterId id, ht_shard_array array) const {
+  void* data = nullptr;
+  check(ht_shards_local(shards_, id, array, &data));
+  return {data, device_.id(), HT_FLOAT32, {owned(id, device_.rank()).count}};
+}
+
+void Parameters::keep_flat(ParameterId id, ht_shard_array array, const Tensor& channels_last) {
+  device_.copy(channels_last.reshape({-1}).slice(0, owned(id, device_.rank())), local(id, array));
+}
+
+void Parameters::initialise(uint64_t seed) {
+  for (ParameterId id = 0; id < list_.size(); ++id)
+    keep_flat(id, HT_SHARD_VALUE, starting_values(device_, list_[id], id, seed));
+}
+
+std::vector<float> Parameters::gather(ParameterId id, ht_shard_array array) const {
+  std::vector<int64_t> counts(device_.ranks());
+  for (int rank = 0; rank < device_.ranks(); ++rank) counts[rank] = owned(id, rank).count;
+  const Tensor all = device_.empty(list_[id].shape);
+  check(ht_all_gather(device_.group(), local(id, array).get(), all.get(), counts.data(),
+                      device_.stream()));
+  return device_.download(as_in_files(all));
+}
+
+void Parameters::keep_own_part(ParameterId id, ht_shard_array array, const Tensor& in_file_layout) {
+  const Tensor all = device_.empty(list_[id].shape);
+  device_.copy(in_file_layout, as_in_files(all));
+  keep_flat(id, array, all);
+}
+
+}  // namespace train

@@ -1,0 +1,46 @@
+// A model's parameters, sharded over the ranks.
+#pragma once
+
+#include "train/device/device.hpp"
+#include "train/model/parameter_list.hpp"
+
+namespace train {
+
+constexpr ht_shard_array kFirstMoment = HT_SHARD_STATE;
+constexpr ht_shard_array kSecondMoment = HT_SHARD_STATE + 1;
+
+class Parameters {
+ public:
+  enum class Use { training, sampling };
+
+  Parameters(Device& device, const ParameterList& list, Use use);
+  ~Parameters();
+  Parameters(const Parameters&) = delete;
+  Parameters& operator=(const Parameters&) = delete;
+
+  Device& device() const { return device_; }
+  const ParameterList& list() const { return list_; }
+  ht_shards* shards() const { return shards_; }
+
+  // Whole, while the parameter's unit is acquired or has begun its gradients.
+  Tensor value(ParameterId id) const { return whole(id, HT_SHARD_VALUE); }
+  Tensor gradient(ParameterId id) const { return whole(id, HT_SHARD_GRADIENT); }
+  // This rank's part, flat.
+  Tensor local(ParameterId id, ht_shard_array array) const;
+
+  void initialise(uint64_t seed);
+  // Both use the layout of files. gather is collective.
+  std::vector<float> gather(ParameterId id, ht_shard_array array) const;
+  void keep_own_part(ParameterId id, ht_shard_array array, const Tensor& in_file_layout);
+
+ private:
+  Tensor whole(ParameterId id, ht_shard_array array) const;
+  Span owned(ParameterId id, int rank) const;
+  void keep_flat(ParameterId id, ht_shard_array array, const Tensor& channels_last);
+
+  Device& device_;
+  const ParameterList& list_;
+  ht_shards* shards_ = nullptr;
+};
+
+}  // namespace train

@@ -1,0 +1,53 @@
+// diffusers' UNet2DModel, as a list of sharding units.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "train/model/tape.hpp"
+#include "train/model/unet_config.hpp"
+
+namespace train {
+
+struct UNetInputs {
+  Tensor pictures;   // [N,H,W,C]
+  Tensor timesteps;  // [N], fp32
+  Tensor labels;     // [N], int64; absent for an unconditional model
+};
+
+class UNet {
+ public:
+  explicit UNet(UNetConfig config);
+
+  const UNetConfig& config() const { return config_; }
+  const ParameterList& parameter_list() const { return list_; }
+
+  // Both are collective. A rank with no inputs serves its shards, and gets an absent tensor.
+  Tensor predict(const Parameters& parameters, const std::optional<UNetInputs>& inputs) const;
+  // Adds to the sharded gradients. `loss_gradient` maps the prediction to its gradient.
+  void backpropagate(const Parameters& parameters, const std::optional<UNetInputs>& inputs,
+                     int contributors,
+                     const std::function<Tensor(const Tensor&)>& loss_gradient) const;
+
+  // What flows from layer to layer.
+  struct Flow {
+    UNetInputs inputs;
+    Value hidden;
+    Value embedding;  // of timestep and class, after its activation
+    std::vector<Value> skips;
+  };
+  using Layer = std::function<void(Tape&, Flow&)>;
+  using Unit = std::vector<Layer>;
+
+ private:
+  // Leaves the last unit acquired, and the tape's length before each unit in `starts`.
+  Value forward(Tape& tape, const std::optional<UNetInputs>& inputs,
+                std::vector<size_t>& starts) const;
+  int last_unit() const { return static_cast<int>(units_.size()) - 1; }
+
+  UNetConfig config_;
+  ParameterList list_;
+  std::vector<Unit> units_;
+};
+
+}  // namespace train

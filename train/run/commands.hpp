@@ -1,0 +1,26 @@
+// The program's commands. Each returns its exit status.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace train {
+
+int train_command(const std::string& config_file, const std::vector<std::string>& overrides);
+
+struct SampleOptions {
+  std::string model;
+  std::string out = "samples.png";
+  std::vector<int64_t> labels;
+  int64_t rows = 8;
+  int64_t steps = 20;
+  std::optional<double> guidance;
+  int64_t seed = 0;
+  int ranks = 1;
+  int threads = 0;
+};
+int sample_command(const SampleOptions& options);
+
+}  // namespace train

@@ -1,0 +1,130 @@
+#include "train/run/job.hpp"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "train/base/console.hpp"
+#include "train/files/picture_grid.hpp"
+#include "train/model/parameter_files.hpp"
+
+namespace train {
+namespace {
+
+// Gives the model the data's size if it has none, and checks that the two fit.
+const UNetConfig& fit_model(ModelFolder& model, const Dataset& data) {
+  UNetConfig& unet = model.unet;
+  if (unet.height == 0) {
+    unet.height = data.shape[1];
+    unet.width = data.shape[2];
+  }
+  const Shape picture(data.shape.begin() + 1, data.shape.end());
+  if (const Shape taken{unet.height, unet.width, unet.channels}; picture != taken)
+    fail(data.source, " has pictures of ", shape_text(picture), " ([H,W,C]), but the model takes ",
+         shape_text(taken), "; change its sample_size, or its in_channels and out_channels");
+  if (unet.height % unet.size_multiple() != 0 || unet.width % unet.size_multiple() != 0)
+    fail(data.source, " has pictures of ", unet.height, "x", unet.width, ", but a model of ",
+         unet.levels.size(), " blocks needs multiples of ", unet.size_multiple(),
+         "; use fewer blocks");
+  if (!data.labels.empty()) {
+    const int highest = std::ranges::max(data.labels);
+    const int needed = highest + (model.no_class_label ? 2 : 1);
+    if (unet.class_count < needed)
+      fail("the labels of ", data.source, " go up to ", highest,
+           ", so num_class_embeds must be at least ", needed,
+           model.no_class_label ? " (the last one means 'no class')" : "", ", but it is ",
+           unet.class_count);
+  }
+  return unet;
+}
+
+std::optional<Dataset> load_held_out(TrainConfig& config, const Dataset& training) {
+  if (config.eval_samples == 0) return std::nullopt;
+  const auto path = find_held_out_pictures(training.source);
+  if (!path) {
+    say("no held-out loss: there is no t10k or test file beside ", training.source);
+    return std::nullopt;
+  }
+  Dataset dataset = load_dataset(*path, !training.labels.empty());
+  fit_model(config.model, dataset);
+  config.eval_samples = std::min(config.eval_samples, dataset.size());
+  return dataset;
+}
+
+Recipe recipe_of(const TrainConfig& config, const Dataset& data) {
+  Json values{{"data", data.fingerprint()},
+              {"seed", config.seed},
+              {"steps", config.steps},
+              {"batch", config.batch},
+              {"microbatch", config.microbatch},
+              {"label_dropout", config.label_dropout},
+              {"lr", config.lr},
+              {"warmup_steps", config.warmup_steps},
+              {"lr_schedule", config.cosine_decay ? "cosine" : "constant"},
+              {"beta1", config.beta1},
+              {"beta2", config.beta2},
+              {"weight_decay", config.weight_decay},
+              {"max_grad_norm", config.max_grad_norm}};
+  values.update(config.model.schedule.value().to_json());
+  const Json unet = config.model.unet.to_json();
+  for (const auto& [key, value] : unet.items())
+    if (!key.starts_with('_')) values["model." + key] = value;
+  Recipe recipe;
+  for (const auto& [key, value] : values.items())
+    if (!key.starts_with('_'))
+      recipe[key] = value.is_string() ? value.get<std::string>() : value.dump();
+  return recipe;
+}
+
+// A run may be steered, but other data, another seed or another model is another run.
+void compare_recipes(const Checkpoint& checkpoint, const Recipe& recipe, const fs::path& out) {
+  constexpr std::string_view kSteerable[] = {
+      "steps",       "batch", "microbatch", "label_dropout", "lr",           "warmup_steps",
+      "lr_schedule", "beta1", "beta2",      "weight_decay",  "max_grad_norm"};
+  std::vector<std::string> changes;
+  for (const auto& [key, before] : checkpoint.recipe) {
+    const auto now = recipe.find(key);
+    if (now == recipe.end() || now->second == before) continue;
+    if (std::ranges::count(kSteerable, key) == 0)
+      fail(key, " is ", now->second, ", but the run in ", out, " has ", before,
+           "; change it back to resume, or choose another out");
+    changes.push_back(concat(key, " from ", before, " to ", now->second));
+  }
+  if (!changes.empty()) say("changed since the checkpoint: ", join(changes));
+}
+
+}  // namespace
+
+Job::Job(TrainConfig given)
+    : config(std::move(given)),
+      training(
+          load_dataset(find_training_pictures(config.data), config.model.unet.class_count > 0)),
+      unet(fit_model(config.model, training)),
+      schedule(config.model.schedule.value()),
+      recipe(recipe_of(config, training)),
+      checkpoints(config.out / "checkpoints") {
+  held_out = load_held_out(config, training);
+  if (config.sample_rows > 0 && !fits_png(unet.config().channels))
+    fail("the pictures have ", unet.config().channels,
+         " channels, but a PNG of samples needs 1 or 3; set sample_rows=0");
+  if (!config.model.weights.empty())
+    check_parameter_file(unet.parameter_list(), just_weights(), config.model.weights);
+
+  make_folders(config.out);
+  lock.emplace(config.out);
+  start = checkpoints.find(config.resume_step);
+  const int64_t done = start ? start->progress.step : 0;
+  if (done > config.steps)
+    fail("steps is ", config.steps, ", but the run in ", config.out, " is already at step ", done,
+         "; raise steps, or choose another out");
+  if (start)
+    compare_recipes(*start, recipe, config.out);
+  else if (fs::exists(config.out / "model"))
+    fail(config.out,
+         " has a model but no checkpoint to resume from, and training would overwrite "
+         "it; move the model, or choose another out");
+  checkpoints.rewind_to(done);
+  if (config.sample_rows > 0) make_folders(config.out / "samples");
+  if (config.trace) make_folders(config.out / "trace");
+}
+
+}  // namespace train

@@ -1,0 +1,26 @@
+// A training job, with everything read and checked that can be before the ranks start.
+#pragma once
+
+#include "train/data/dataset.hpp"
+#include "train/model/unet.hpp"
+#include "train/run/checkpoints.hpp"
+#include "train/run/train_config.hpp"
+
+namespace train {
+
+struct Job {
+  // Locks `out`. Writes nothing until all checks have passed.
+  explicit Job(TrainConfig given);
+
+  TrainConfig config;
+  Dataset training;
+  std::optional<Dataset> held_out;
+  UNet unet;
+  Schedule schedule;
+  Recipe recipe;
+  Checkpoints checkpoints;
+  std::optional<Checkpoint> start;
+  std::optional<FolderLock> lock;
+};
+
+}  // namespace train

@@ -1,0 +1,39 @@
+#include "train/run/optimizer.hpp"
+
+namespace train {
+
+Optimizer::Optimizer(const Parameters& parameters, const TrainConfig& config)
+    : parameters_(parameters), config_(config) {
+  shards_.reserve(4 * static_cast<size_t>(parameters.list().size()));
+  for (ParameterId id = 0; id < parameters.list().size(); ++id) {
+    const auto shard = [&](ht_shard_array array) {
+      return *shards_.emplace_back(parameters.local(id, array)).get();
+    };
+    if (parameters.local(id, HT_SHARD_VALUE).elements() > 0)
+      tensors_.push_back({shard(HT_SHARD_VALUE), shard(HT_SHARD_GRADIENT), shard(kFirstMoment),
+                          shard(kSecondMoment)});
+  }
+}
+
+Tensor Optimizer::update(int64_t step) const {
+  Device& device = parameters_.device();
+  const Tensor scale = device.scalar(1 / static_cast<double>(config_.batch));
+  const Tensor rate = device.scalar(config_.rate_at(step));
+  const Tensor count = device.upload(std::vector{step});
+  Tensor norm = device.empty({1});
+  check(ht_shards_gradient_norm(parameters_.shards(), scale.get(), norm.get(), device.stream()));
+  const auto args = sized(ht_adamw_args{.count = static_cast<int32_t>(tensors_.size()),
+                                        .tensors = tensors_.data(),
+                                        .rate = rate.get(),
+                                        .step = count.get(),
+                                        .gradient_scale = scale.get(),
+                                        .gradient_norm = norm.get(),
+                                        .beta1 = config_.beta1,
+                                        .beta2 = config_.beta2,
+                                        .weight_decay = config_.weight_decay,
+                                        .max_norm = config_.max_grad_norm});
+  check(ht_adamw_step(&args, device.stream()));
+  return norm;
+}
+
+}  // namespace train

@@ -1,0 +1,223 @@
+// The training loop, as each rank runs it.
+#include <cmath>
+
+#include "train/base/console.hpp"
+#include "train/device/rounds.hpp"
+#include "train/diffusion/objective.hpp"
+#include "train/diffusion/sampler.hpp"
+#include "train/files/picture_grid.hpp"
+#include "train/model/parameter_files.hpp"
+#include "train/run/commands.hpp"
+#include "train/run/job.hpp"
+#include "train/run/launcher.hpp"
+#include "train/run/metrics.hpp"
+#include "train/run/optimizer.hpp"
+#include "train/run/trace.hpp"
+
+namespace train {
+namespace {
+
+class Trainer {
+ public:
+  Trainer(const Job& job, Device& device)
+      : job_(job),
+        config_(job.config),
+        device_(device),
+        parameters_(device, job.unet.parameter_list(), Parameters::Use::training),
+        optimizer_(parameters_, config_),
+        examples_(job.training, {config_.seed, job.schedule.config().timesteps,
+                                 config_.label_dropout, config_.model.no_class_label.value_or(0)}) {
+    if (job.start) {
+      job.start->load_into(parameters_);
+      progress_ = job.start->progress;
+    } else if (!config_.model.weights.empty()) {
+      load_parameters(parameters_, just_weights(), config_.model.weights);
+    } else {
+      parameters_.initialise(config_.seed);
+    }
+    device_.trim();
+    if (device.leads()) metrics_.emplace(config_.out / "metrics.jsonl", progress_.step);
+    // A kill may have come between a checkpoint and its copy.
+    if (job.start && device.leads()) publish(*job.start);
+  }
+
+  int run() {
+    const Outcome last = train();
+    if (progress_.step < config_.steps || last.interrupted)
+      announce(last.interrupted ? "stopped" : "reached max_minutes", " and saved at step ",
+               progress_.step, " of ", config_.steps, "; run the same command to go on");
+    if (last.interrupted) return kExitInterrupted;
+    // Once all are here the checkpoint is written, and what follows can be made again.
+    check(ht_barrier(device_.group(), device_.stream()));
+    device_.trim();
+    stop_at_once_from_now();
+    evaluate();
+    sample();
+    announce("loss curve: ", (config_.out / "loss.svg").string());
+    announce("model:      ", (config_.out / "model").string());
+    return 0;
+  }
+
+ private:
+  // The same on all ranks.
+  struct Outcome {
+    double loss = 0, gradient_norm = 0;
+    bool interrupted = false, out_of_time = false;
+  };
+
+  template <class... Parts>
+  void announce(const Parts&... parts) const {
+    if (device_.leads()) say(parts...);
+  }
+
+  Outcome train() {
+    ProgressBar bar("train", progress_.step, config_.steps, device_.leads());
+    const Stopwatch running;
+    Outcome outcome;
+    double recent_loss = 0;
+    for (int64_t taken = 1; progress_.step < config_.steps; ++taken) {
+      const Stopwatch stepping;
+      outcome = step(config_.max_minutes > 0 && running.seconds() > 60 * config_.max_minutes);
+      progress_ = {progress_.step + 1, progress_.examples_seen + config_.batch};
+      if (!std::isfinite(outcome.loss) || !std::isfinite(outcome.gradient_norm))
+        fail<SharedError>(
+            "at step ", progress_.step, " the loss is ", outcome.loss, " and the gradient norm is ",
+            outcome.gradient_norm,
+            ", but both must be "
+            "finite; this step was not saved and the checkpoints are intact; try a lower lr");
+
+      const auto batch = static_cast<double>(config_.batch);
+      if (metrics_)
+        metrics_->add({progress_.step, outcome.loss, config_.rate_at(progress_.step),
+                       outcome.gradient_norm, batch / stepping.seconds()});
+      recent_loss +=
+          (outcome.loss - recent_loss) / static_cast<double>(std::min<int64_t>(taken, 20));
+      bar.update(
+          progress_.step,
+          concat("loss ", fixed(recent_loss, 4), "  ",
+                 fixed(static_cast<double>(taken) * batch / running.seconds(), 1), " images/s"));
+
+      const bool ends =
+          outcome.interrupted || outcome.out_of_time || progress_.step == config_.steps;
+      if (ends || (config_.save_every > 0 && progress_.step % config_.save_every == 0)) save();
+      if (ends) break;
+    }
+    return outcome;
+  }
+
+  Outcome step(bool out_of_time) {
+    const int64_t batch = config_.batch;
+    // One reduction carries each example's loss, and each rank's reasons to stop.
+    const Tensor report = device_.filled({batch + 3}, 0);
+    Shape pictures = job_.training.shape;
+    pictures[0] = batch;
+    const Tensor predictions = config_.trace ? device_.filled(pictures, 0) : Tensor();
+
+    check(ht_shards_zero_gradients(parameters_.shards(), device_.stream()));
+    for (const Round& round : deal_rounds(batch, config_.microbatch, device_)) {
+      const Span numbers{progress_.examples_seen + round.samples.first, round.samples.count};
+      const NoisedExamples examples(device_, job_.schedule, examples_.take(numbers));
+      job_.unet.backpropagate(parameters_, examples.inputs(), round.contributors,
+                              [&](const Tensor& prediction) {
+                                if (predictions)
+                                  device_.copy(prediction, predictions.slice(0, round.samples));
+                                return examples.score(prediction, report.slice(0, round.samples));
+                              });
+    }
+    const Tensor norm = optimizer_.update(progress_.step + 1);
+    if (config_.trace)
+      write_trace(config_.out / "trace" / (step_name(progress_.step + 1) + ".safetensors"),
+                  parameters_, job_.schedule, examples_.take({progress_.examples_seen, batch}),
+                  predictions);
+
+    const std::vector<float> reasons{stop_requested() ? 1.F : 0.F, out_of_time ? 1.F : 0.F};
+    device_.copy(device_.upload(reasons, {2}), report.slice(0, {batch, 2}));
+    device_.sum_over_ranks(report);
+    device_.copy(norm, report.slice(0, {batch + 2, 1}));
+    const std::vector<float> values = device_.download(report);
+    return {mean_loss(std::span(values).first(batch)), values[batch + 2], values[batch] > 0,
+            values[batch + 1] > 0};
+  }
+
+  void save() {
+    const Checkpoint checkpoint = job_.checkpoints.save(parameters_, progress_, job_.recipe);
+    if (!device_.leads()) return;
+    job_.checkpoints.keep_latest(config_.keep_checkpoints);
+    publish(checkpoint);
+  }
+
+  void publish(const Checkpoint& checkpoint) const {
+    ModelFolder model = config_.model;
+    model.weights = checkpoint.weights();
+    model.write(config_.out / "model");
+    write_loss_curve(config_.out / "loss.svg", metrics_.value().losses());
+  }
+
+  void evaluate() const {
+    if (!job_.held_out) return;
+    const double loss = held_out_loss(job_.unet, parameters_, job_.schedule, *job_.held_out,
+                                      config_.eval_samples, config_.microbatch);
+    if (!std::isfinite(loss))
+      fail<SharedError>("the held-out loss is ", loss,
+                        ", so the model has diverged; try a lower lr");
+    if (device_.leads())
+      write_evaluation(config_.out / "evaluation.json", progress_.step, config_.eval_samples, loss);
+    announce("held-out loss ", fixed(loss, 4), " on ", config_.eval_samples, " pictures");
+  }
+
+  void sample() const {
+    if (config_.sample_rows == 0) return;
+    SampleRequest request = default_grid(job_.unet.config(), config_.model.no_class_label);
+    request.rows = config_.sample_rows;
+    request.steps = config_.sample_steps;
+    request.guidance = config_.guidance;
+    request.seed = config_.seed;
+    request.microbatch = config_.microbatch;
+    device_.trim();
+    const Samples samples = draw_samples(job_.unet, parameters_, job_.schedule, request);
+    const fs::path path = config_.out / "samples" / (step_name(progress_.step) + ".png");
+    if (device_.leads()) write_picture_grid(path, samples.pixels, samples.shape, request.columns);
+    announce("samples:    ", path.string());
+  }
+
+  const Job& job_;
+  const TrainConfig& config_;
+  Device& device_;
+  Parameters parameters_;
+  Optimizer optimizer_;
+  TrainingExamples examples_;
+  Progress progress_;
+  std::optional<MetricsLog> metrics_;  // on the leading rank
+};
+
+void introduce(const Job& job, const std::string& hardware) {
+  const TrainConfig& config = job.config;
+  say("training ", job.unet.parameter_list().elements(), " parameters on ", job.training.size(),
+      " pictures, with ", hardware);
+  const int64_t microbatches = (config.batch + config.microbatch - 1) / config.microbatch;
+  if (microbatches < config.ranks)
+    say("only ", microbatches, " of the ", config.ranks,
+        " ranks will compute; a smaller microbatch "
+        "than ",
+        config.microbatch, " would give work to all");
+  if (!job.start) return;
+  if (job.start->progress.step < config.steps)
+    say("resuming from step ", job.start->progress.step);
+  else
+    say("all ", config.steps,
+        " steps are already done; raise steps to train on, or choose another out");
+}
+
+}  // namespace
+
+int train_command(const std::string& config_file, const std::vector<std::string>& overrides) {
+  TrainConfig config = TrainConfig::read(config_file, overrides);
+  const std::string hardware =
+      describe_hardware({.ranks = config.ranks, .threads = config.threads});
+  const Job job(std::move(config));
+  introduce(job, hardware);
+  return run_on_ranks(job.config.ranks, job.config.threads,
+                      [&](Device& device) { return Trainer(job, device).run(); });
+}
+
+}  // namespace train

@@ -1,0 +1,35 @@
+// The keys of `halotile train`; docs/training.md explains each.
+#pragma once
+
+#include "train/run/model_folder.hpp"
+
+namespace train {
+
+struct TrainConfig {
+  ModelFolder model;  // with its schedule and no-class label as this run has them
+  fs::path data, out;
+
+  int64_t steps, batch, microbatch;
+  uint64_t seed;
+  double label_dropout;
+
+  double lr;
+  int64_t warmup_steps;
+  bool cosine_decay;
+  double beta1, beta2, weight_decay, max_grad_norm;
+
+  int ranks, threads;
+  int64_t save_every, keep_checkpoints;
+  std::optional<int64_t> resume_step;  // else the latest
+  double max_minutes;
+  bool trace;
+
+  int64_t eval_samples, sample_rows, sample_steps;
+  double guidance;
+
+  static TrainConfig read(const fs::path& file, const std::vector<std::string>& overrides);
+
+  double rate_at(int64_t step) const;  // from step 1
+};
+
+}  // namespace train
