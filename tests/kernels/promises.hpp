@@ -2,7 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <string>
 
 #include "tests/support/backend.hpp"
@@ -11,9 +10,6 @@
 #include "tests/support/workspace.hpp"
 
 namespace ht::test {
-
-// An op's outputs and gradients, by name.
-using Results = std::map<std::string, Array>;
 
 // Each of these compares everything that `expected` names. For is_close, `roundings` counts
 // roundings to each result's own dtype.

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -56,6 +57,9 @@ struct Array {
     return flat;
   }
 };
+
+// An op's outputs and gradients, by name.
+using Results = std::map<std::string, Array>;
 
 // The offset of each element of a strided view, in reading order.
 std::vector<int64_t> element_offsets(const Shape& shape, const Shape& strides);

@@ -32,8 +32,12 @@ class BackendTest : public testing::TestWithParam<Backend> {
 
 }  // namespace ht::test
 
-// Declares a suite whose TEST_Ps run once on each backend.
-#define HT_BACKEND_SUITE(Suite)                                              \
-  class Suite : public ht::test::BackendTest {};                             \
+// Runs the TEST_Ps of a fixture derived from BackendTest once on each backend.
+#define HT_ON_EACH_BACKEND(Suite)                                            \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(ht::test::backends()), \
                            testing::PrintToStringParamName())
+
+// The same, for a suite with no fixture of its own.
+#define HT_BACKEND_SUITE(Suite)                  \
+  class Suite : public ht::test::BackendTest {}; \
+  HT_ON_EACH_BACKEND(Suite)

@@ -6,11 +6,11 @@
 namespace ht::test {
 
 Random::Random(std::string_view name) : state_(0) {
-  for (const char letter : name) state_ = next() + letter;
+  for (const char letter : name) state_ = bits() + letter;
 }
 
 // SplitMix64.
-uint64_t Random::next() {
+uint64_t Random::bits() {
   uint64_t word = state_ += 0x9E3779B97F4A7C15;
   word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9;
   word = (word ^ word >> 27) * 0x94D049BB133111EB;
@@ -18,11 +18,11 @@ uint64_t Random::next() {
 }
 
 int32_t Random::between(int32_t low, int32_t high) {
-  return low + static_cast<int32_t>(next() % (high - low + 1));
+  return low + static_cast<int32_t>(bits() % (high - low + 1));
 }
 
 Array Random::normal(const Shape& shape, ht_dtype dtype, double deviation, double mean) {
-  const auto uniform = [this] { return static_cast<double>((next() >> 11) + 1) * 0x1p-53; };
+  const auto uniform = [this] { return static_cast<double>((bits() >> 11) + 1) * 0x1p-53; };
   Array array(shape, mean);
   for (int64_t i = 0; i < array.size(); i += 2) {
     const double radius = deviation * std::sqrt(-2 * std::log(uniform()));

@@ -13,6 +13,7 @@ class Random {
   // Seeded by a case's name, so that adding a case changes no other.
   explicit Random(std::string_view name);
 
+  uint64_t bits();
   // Both ends included.
   int32_t between(int32_t low, int32_t high);
   bool coin() { return between(0, 1) == 1; }
@@ -22,7 +23,6 @@ class Random {
   Array normal(const Shape& shape, ht_dtype dtype, double deviation = 1, double mean = 0);
 
  private:
-  uint64_t next();
   uint64_t state_;
 };
 
