@@ -19,3 +19,5 @@ endif()
 if(HALOTILE_BENCHMARKS)
   add_subdirectory(bench)
 endif()
+
+include(cmake/install.cmake)

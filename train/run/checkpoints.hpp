@@ -45,9 +45,9 @@ class Checkpoints {
   Checkpoint save(const Parameters& parameters, Progress progress, const Recipe& recipe) const;
   void keep_latest(int64_t count) const;
 
- private:
   std::vector<int64_t> steps_newest_first() const;
 
+ private:
   fs::path folder_;
 };
 

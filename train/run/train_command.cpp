@@ -1,5 +1,6 @@
 // The training loop, as each rank runs it.
 #include <cmath>
+#include <utility>
 
 #include "train/base/console.hpp"
 #include "train/device/rounds.hpp"
@@ -30,6 +31,7 @@ class Trainer {
     if (job.start) {
       job.start->load_into(parameters_);
       progress_ = job.start->progress;
+      checkpoint_is_untried_ = true;
     } else if (!config_.model.weights.empty()) {
       load_parameters(parameters_, just_weights(), config_.model.weights);
     } else {
@@ -53,6 +55,7 @@ class Trainer {
     stop_at_once_from_now();
     evaluate();
     sample();
+    trust_checkpoint();
     announce("loss curve: ", (config_.out / "loss.svg").string());
     announce("model:      ", (config_.out / "model").string());
     return 0;
@@ -79,12 +82,8 @@ class Trainer {
       const Stopwatch stepping;
       outcome = step(config_.max_minutes > 0 && running.seconds() > 60 * config_.max_minutes);
       progress_ = {progress_.step + 1, progress_.examples_seen + config_.batch};
-      if (!std::isfinite(outcome.loss) || !std::isfinite(outcome.gradient_norm))
-        fail<SharedError>(
-            "at step ", progress_.step, " the loss is ", outcome.loss, " and the gradient norm is ",
-            outcome.gradient_norm,
-            ", but both must be "
-            "finite; this step was not saved and the checkpoints are intact; try a lower lr");
+      if (!std::isfinite(outcome.loss) || !std::isfinite(outcome.gradient_norm)) diverge(outcome);
+      trust_checkpoint();
 
       const auto batch = static_cast<double>(config_.batch);
       if (metrics_)
@@ -141,9 +140,25 @@ class Trainer {
 
   void save() {
     const Checkpoint checkpoint = job_.checkpoints.save(parameters_, progress_, job_.recipe);
-    if (!device_.leads()) return;
-    job_.checkpoints.keep_latest(config_.keep_checkpoints);
-    publish(checkpoint);
+    checkpoint_is_untried_ = true;
+    if (device_.leads()) publish(checkpoint);
+  }
+
+  // Weights can be finite and still ruined, so older checkpoints go only once the newest has been
+  // seen to work.
+  void trust_checkpoint() {
+    if (std::exchange(checkpoint_is_untried_, false) && device_.leads())
+      job_.checkpoints.keep_latest(config_.keep_checkpoints);
+  }
+
+  [[noreturn]] void diverge(const Outcome& outcome) const {
+    std::string advice = "try a lower lr";
+    if (const auto saved = job_.checkpoints.steps_newest_first();
+        checkpoint_is_untried_ && saved.size() > 1)
+      advice += concat(", with resume=", saved[1], " to go back to before step ", saved[0]);
+    fail<SharedError>("at step ", progress_.step, " the loss is ", outcome.loss,
+                      " and the gradient norm is ", outcome.gradient_norm,
+                      ", but both must be finite; nothing was saved from this step; ", advice);
   }
 
   void publish(const Checkpoint& checkpoint) const {
@@ -187,6 +202,7 @@ class Trainer {
   Optimizer optimizer_;
   TrainingExamples examples_;
   Progress progress_;
+  bool checkpoint_is_untried_ = false;
   std::optional<MetricsLog> metrics_;  // on the leading rank
 };
 

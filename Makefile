@@ -1,0 +1,93 @@
+# A thin front for CMake. docs/development.md describes the targets.
+
+BUILD ?= build
+PREFIX ?= /usr/local
+JOBS ?= $(shell nproc)
+PYTHON ?= python3
+
+VENV := .venv
+PACKAGES := scripts/install-packages.sh
+SOURCE_FOLDERS := include runtime kernels comm capi train tests bench
+C_FILES = $(shell find $(SOURCE_FOLDERS) -name '*.[ch]' -o -name '*.[ch]pp')
+
+# $(call compile,FOLDER,CMAKE OPTIONS,TARGETS)
+define compile
+	@cmake -S . -B $(1) -G Ninja --log-level=WARNING $(2) >/dev/null
+	@cmake --build $(1) --parallel $(JOBS) --target $(3)
+endef
+# Brief and verbose together show each suite's counts, skipped tests among them, and any failure.
+CTEST = GTEST_BRIEF=1 ctest --verbose --no-tests=error --test-dir
+PYTEST = HALOTILE_BUILD=$(1) $(VENV)/bin/python -m pytest
+
+.NOTPARALLEL:
+.PHONY: all demo check test test-full test-asan test-tsan bench lint format install clean \
+	test-build reference
+
+all:
+	@$(PACKAGES) --report build
+	$(call compile,$(BUILD),,halotile_program)
+
+demo:
+	@$(PACKAGES) build demo
+	$(call compile,$(BUILD),,halotile_program)
+	$(BUILD)/bin/halotile train examples/fashion.yaml $(ARGS)
+
+# The Python environment is made again whenever its pins change.
+reference:
+	@$(PACKAGES) build demo test
+	@cmp -s requirements.txt $(VENV)/requirements.txt || { \
+		echo "Installing PyTorch, diffusers and the Python tools into $(VENV) (about 5 GB)" && \
+		$(PYTHON) -m venv $(VENV) && \
+		$(VENV)/bin/python -m pip install --quiet -r requirements.txt && \
+		cp requirements.txt $(VENV)/; }
+
+test-build: reference
+	$(call compile,$(BUILD),-DHALOTILE_TESTS=ON,all)
+
+check: test-build
+	$(CTEST) $(BUILD) -LE full
+	$(call PYTEST,$(BUILD)) -m 'not slow and not full'
+
+test: test-build
+	$(CTEST) $(BUILD) -LE full
+	$(call PYTEST,$(BUILD)) -m 'not full'
+
+test-full: test test-asan test-tsan
+	$(CTEST) $(BUILD) -L full
+	$(call PYTEST,$(BUILD)) -m full
+	$(VENV)/bin/python tests/mutation/delete_waits.py
+
+test-asan: SANITIZERS := address,undefined
+test-tsan: SANITIZERS := thread
+test-asan test-tsan: test-%: reference
+	$(call compile,$(BUILD)/$*,-DHALOTILE_TESTS=ON -DHALOTILE_SANITIZE=$(SANITIZERS),all)
+	$(CTEST) $(BUILD)/$* -LE full
+	$(call PYTEST,$(BUILD)/$*) -m 'not slow and not full'
+
+bench: reference
+	@$(PACKAGES) bench
+	$(call compile,$(BUILD),-DHALOTILE_BENCHMARKS=ON,halotile_program kernel_bench)
+	$(VENV)/bin/python -m bench.compare --build $(BUILD) $(ARGS)
+
+lint: reference
+	@$(PACKAGES) bench lint
+	$(call compile,$(BUILD),-DHALOTILE_TESTS=ON -DHALOTILE_BENCHMARKS=ON,kernel_bench)
+	@echo clang-format; clang-format --dry-run --Werror $(C_FILES)
+	$(VENV)/bin/python scripts/check_layers.py
+	shellcheck scripts/*.sh .ci/run
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/mypy
+	@echo clang-tidy; printf '%s\n' $(filter %.c %.cpp,$(C_FILES)) | \
+		xargs -P $(JOBS) -n 1 clang-tidy -p $(BUILD) --quiet --extra-arg=-fno-caret-diagnostics
+
+format: reference
+	@$(PACKAGES) lint
+	@clang-format -i $(C_FILES)
+	$(VENV)/bin/ruff format
+
+install: all
+	cmake --install $(BUILD) --prefix $(PREFIX)
+
+clean:
+	rm -rf $(BUILD)
