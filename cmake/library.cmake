@@ -1,7 +1,6 @@
 # libhalotile.so. Sources are found by folder, so adding an op needs no change here.
 
 include(GNUInstallDirs)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS runtime/*.cpp kernels/*.cpp comm/*.cpp capi/*.cpp)
@@ -14,7 +13,7 @@ target_include_directories(halotile
   PRIVATE ${PROJECT_SOURCE_DIR})
 set_source_files_properties(capi/status.cpp
   PROPERTIES COMPILE_DEFINITIONS HT_VERSION="${PROJECT_VERSION}")
-target_link_libraries(halotile PRIVATE OpenMP::OpenMP_CXX Threads::Threads)
+target_link_libraries(halotile PRIVATE Threads::Threads)
 target_link_options(halotile PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/capi/exports.map)
 set_target_properties(halotile PROPERTIES
   VERSION ${PROJECT_VERSION}

@@ -9,12 +9,17 @@ namespace ht {
 
 enum class Isa : int32_t { portable = HT_ISA_PORTABLE, avx2 = HT_ISA_AVX2, avx512 = HT_ISA_AVX512 };
 
-struct Cpu {
-  Isa isa = Isa::portable;
-  int threads = 1;
+// Each applies the default of ht_stream_desc, and refuses what the machine cannot do.
+Isa resolve_isa(ht_cpu_isa isa);
+int resolve_threads(int threads);
 
-  // Applies the defaults of ht_stream_desc, and refuses what the processor lacks.
-  static Cpu resolve(ht_cpu_isa isa, int threads);
+class Team;
+
+// A stream's, for use only by the work on that stream.
+struct Cpu {
+  Isa isa;
+  int threads;
+  Team* team;
 
   // Calls body(task, thread) for each task below `tasks`, in any order, with thread < threads.
   // The body must not throw.

@@ -13,6 +13,7 @@
 #include "runtime/error.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/shuffler.hpp"
+#include "runtime/team.hpp"
 #include "runtime/thread.hpp"
 
 namespace ht {
@@ -65,11 +66,10 @@ uint64_t default_shuffle_seed() {
 }
 
 ht_stream_desc with_defaults(ht_stream_desc desc) {
-  const Cpu cpu = Cpu::resolve(desc.isa, desc.threads);
   desc.struct_size = sizeof desc;
   desc.device = resolve_device(desc.device);
-  desc.threads = cpu.threads;
-  desc.isa = static_cast<ht_cpu_isa>(cpu.isa);
+  desc.threads = resolve_threads(desc.threads);
+  desc.isa = static_cast<ht_cpu_isa>(resolve_isa(desc.isa));
   if (desc.shuffle_seed == 0) desc.shuffle_seed = default_shuffle_seed();
   return desc;
 }
@@ -202,7 +202,9 @@ void Marker::sync() const {
 }
 
 Stream::Stream(const ht_stream_desc& desc)
-    : desc_(with_defaults(desc)), queue_(std::make_unique<Queue>(desc_.shuffle_seed)) {}
+    : desc_(with_defaults(desc)),
+      team_(std::make_unique<Team>(desc_.threads)),
+      queue_(std::make_unique<Queue>(desc_.shuffle_seed)) {}
 
 Stream::~Stream() { record().sync_quietly(); }
 

@@ -35,7 +35,7 @@ class Stream {
   // With every default filled in.
   const ht_stream_desc& desc() const { return desc_; }
   ht_device device() const { return desc_.device; }
-  Cpu cpu() const { return {static_cast<Isa>(desc_.isa), desc_.threads}; }
+  Cpu cpu() const { return {static_cast<Isa>(desc_.isa), desc_.threads, team_.get()}; }
 
   void launch(std::function<void()> work);
   // For work that waits on other ranks, and so must not hold up this rank's other streams.
@@ -48,6 +48,7 @@ class Stream {
 
  private:
   ht_stream_desc desc_;
+  std::unique_ptr<Team> team_;
   std::unique_ptr<Queue> queue_;
 };
 

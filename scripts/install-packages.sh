@@ -16,7 +16,7 @@ for group in "$@"; do
     demo) wanted+=(dataset-fashion-mnist) ;;
     test) wanted+=(libgtest-dev libgmock-dev python3-venv ca-certificates) ;;
     bench) wanted+=(libbenchmark-dev python3-venv ca-certificates) ;;
-    lint) wanted+=(clang-format clang-tidy libomp-dev shellcheck) ;;
+    lint) wanted+=(clang-format clang-tidy shellcheck) ;;
     *) echo "$0: there is no group '$group'; use build, demo, test, bench or lint" >&2; exit 2 ;;
   esac
 done

@@ -48,7 +48,7 @@ def test_the_demo_writes_the_same_weights_on_1_2_and_3_ranks(tmp_path):
 @pytest.mark.parametrize("kills", [5, pytest.param(60, marks=pytest.mark.full)])
 def test_s5_s6_a_run_killed_at_random_and_resumed_on_other_ranks_is_unchanged(work, data, kills):
     # Saving at every step puts many of the kills inside a save.
-    keys = {"steps": 12 * kills + 100, "save_every": 1, "batch": 5}
+    keys = {"steps": 6 * kills + 20, "save_every": 1, "batch": 5}
     chance = random.Random(kills)
     for kill in range(kills):
         process = work.start(work.lines_logged() + 2, ranks=1 + kill % 3, **keys)

@@ -60,7 +60,9 @@ std::string read_text(const fs::path& path) {
     if (text.size() > kLimit)
       fail(path, " is larger than 1 MiB, the limit for a config; is it the right file?");
   });
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) return from_utf16(text, path);
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) text = from_utf16(text, path);
+  for (size_t i = 0; i < text.size(); ++i)
+    if (text[i] == '\r' && text[i + 1] != '\n') text[i] = '\n';
   return text.starts_with("\xef\xbb\xbf") ? text.substr(3) : text;
 }
 

@@ -21,7 +21,7 @@ using File = std::unique_ptr<std::FILE, FileCloser>;
 File open_file(const fs::path& path, const char* mode);
 
 // For configs and manifests: at most 1 MiB, in UTF-8, or UTF-16 with a byte order mark. Returns
-// UTF-8 with no mark.
+// UTF-8 with no mark, in which every line ends in a line feed.
 std::string read_text(const fs::path& path);
 
 struct Checksum {
