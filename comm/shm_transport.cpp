@@ -132,7 +132,7 @@ class ShmTransport final : public Transport {
     if (std::strcmp(theirs.label, link.sent.label) != 0)
       difference = concat(" called ", theirs.label);
     else if (theirs.digest != link.sent.digest)
-      difference = " called it with other counts";
+      difference = " called it with other counts or parameters";
     else if (theirs.payload_bytes != link.payload.receive.size())
       difference = concat(" sends it ", theirs.payload_bytes, " bytes where it expects ",
                           link.payload.receive.size());
