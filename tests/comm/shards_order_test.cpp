@@ -1,0 +1,100 @@
+// Each test needs one of the waits between the caller's streams and the shards' own.
+// tests/mutation/delete_waits.py confirms that none of those waits can go unnoticed.
+#include "tests/comm/shards.hpp"
+#include "tests/support/compare.hpp"
+
+namespace ht::test {
+namespace {
+
+Tensor unit_sized() { return {HT_FLOAT32, {kUnitElements}}; }
+
+// The norm of one unit's gradient that is 1 everywhere.
+constexpr double kNormOfOnes = 128;
+
+double finish_with_norm(const Rank& rank, const Shards& shards) {
+  const Tensor norm(HT_FLOAT32, {1});
+  check(ht_shards_gradient_norm(shards, nullptr, norm, rank.stream));
+  rank.finish();
+  return norm.read()(0);
+}
+
+TEST(ShardOrder, AGatherFollowsThePrefetchingStreamAndPrecedesTheAcquiringOne) {
+  for (const int size : {1, 2}) {
+    run_shuffled(size, [](Rank& rank) {
+      const Shards shards(rank, plain_units(1));
+      const Stream writer = rank.another_stream();
+      const Tensor seen = unit_sized();
+      check(ht_fill(1, shards.local(0), writer));
+      check(ht_shards_prefetch(shards, 0, writer));
+      shards.copy_unit(0, seen, rank.stream);
+      rank.finish();
+      EXPECT_TRUE(is_all(seen.read(), 1));
+    });
+  }
+}
+
+TEST(ShardOrder, ValuesMayBeWrittenOnceAnUnusedPrefetchIsReleased) {
+  run_shuffled(2, [](Rank& rank) {
+    const Shards shards(rank, plain_units(1));
+    const Tensor seen = unit_sized();
+    if (rank.index == 0) {
+      check(ht_shards_prefetch(shards, 0, rank.stream));
+      check(ht_shards_release(shards, 0, rank.stream));
+      check(ht_fill(1, shards.local(0), rank.stream));
+    } else {
+      shards.copy_unit(0, seen, rank.stream);
+    }
+    rank.finish();
+    EXPECT_TRUE(rank.index == 0 || is_all(seen.read(), 0));
+  });
+}
+
+TEST(ShardOrder, AValueBufferIsNotReusedWhileAnotherStreamReadsIt) {
+  run_shuffled(2, [](Rank& rank) {
+    const Shards shards(rank, plain_units(3));
+    const Stream first_reader = rank.another_stream();
+    const Tensor seen[] = {unit_sized(), unit_sized(), unit_sized()};
+    for (int unit = 1; unit < 3; ++unit) check(ht_fill(unit, shards.local(unit), rank.stream));
+    for (int unit = 0; unit < 3; ++unit)
+      shards.copy_unit(unit, seen[unit], unit == 0 ? first_reader : rank.stream);
+    rank.finish();
+    first_reader.sync();
+    for (int unit = 0; unit < 3; ++unit) EXPECT_TRUE(is_all(seen[unit].read(), unit));
+  });
+}
+
+TEST(ShardOrder, AGradientBufferIsReducedAfterItIsFilledAndBeforeItIsReused) {
+  run_shuffled(2, [](Rank& rank) {
+    const Shards shards(rank, plain_units(1));
+    for (const float value : {1, 2, 4, 8}) shards.add_gradient(0, value, 2);
+    EXPECT_EQ(finish_with_norm(rank, shards), 30 * kNormOfOnes);
+  });
+}
+
+TEST(ShardOrder, ZeroingFollowsTheReductionsUnderWay) {
+  run_shuffled(2, [](Rank& rank) {
+    const Shards shards(rank, plain_units(1));
+    shards.add_gradient(0, 8, 2);
+    check(ht_shards_zero_gradients(shards, rank.stream));
+    shards.add_gradient(0, 1, 2);
+    EXPECT_EQ(finish_with_norm(rank, shards), 2 * kNormOfOnes);
+  });
+}
+
+TEST(ShardOrder, DestroyWaitsForTheTransfersAndTheNorm) {
+  run_shuffled(2, [](Rank& rank) {
+    const Tensor norm(HT_FLOAT32, {1});
+    {
+      const Shards shards(rank, plain_units(1));
+      shards.add_gradient(0, 1, 2);
+      rank.finish();
+      check(ht_shards_prefetch(shards, 0, rank.stream));
+      check(ht_shards_gradient_norm(shards, nullptr, norm, rank.stream));
+    }
+    EXPECT_TRUE(is_all(norm.read(), 2 * kNormOfOnes));
+    rank.finish();
+  });
+}
+
+}  // namespace
+}  // namespace ht::test
