@@ -23,9 +23,8 @@ function(add_test_folder folder)
   list(FILTER sources INCLUDE REGEX "_test\\.cpp$")
   set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -O0)
 
-  # Tests ask for more threads than there are cores, where a spinning thread starves a working one.
   add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive ${ARGN})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 1500 ${ARGN})
 endfunction()
 
 add_test_folder(runtime)

@@ -2,13 +2,15 @@
 
 #include "tests/support/status.hpp"
 
-// Lets the test below ask for more memory than exists.
-extern "C" [[gnu::visibility("default")]] const char* __asan_default_options() {
-  return "allocator_may_return_null=1";
-}
-extern "C" [[gnu::visibility("default")]] const char* __tsan_default_options() {
-  return __asan_default_options();
-}
+// Lets a test ask for more memory than exists. A sanitizer calls these before it is set up, so they
+// must not be instrumented.
+#define HT_SANITIZER_OPTIONS(name)                                                             \
+  extern "C" [[gnu::visibility("default"), gnu::no_sanitize("address", "thread")]] const char* \
+  name() {                                                                                     \
+    return "allocator_may_return_null=1";                                                      \
+  }
+HT_SANITIZER_OPTIONS(__asan_default_options)
+HT_SANITIZER_OPTIONS(__tsan_default_options)
 
 namespace ht::test {
 namespace {
