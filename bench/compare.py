@@ -23,7 +23,8 @@ TOLERANCE = 2e-4  # both sides round, and one dot product only estimates the err
 
 def spread(values: list[float]) -> str:
     low, *_, high = statistics.quantiles(values, n=10, method="inclusive")
-    return f"{statistics.median(values):.3g} ({low:.3g} to {high:.3g})"
+    figures = (f"{float(f'{value:.3g}'):g}" for value in (statistics.median(values), low, high))
+    return "{} ({} to {})".format(*figures)
 
 
 def print_row(*cells: object) -> None:

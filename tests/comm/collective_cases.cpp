@@ -64,8 +64,8 @@ std::vector<Array> CollectiveCases::draw_for_each_rank(ht_dtype dtype, int64_t e
 
 CollectiveCase& CollectiveCases::add(const char* collective, ht_dtype dtype,
                                      const std::string& sizes) {
-  return cases_.emplace_back("case " + std::to_string(cases_.size()) + ", " + collective + " of " +
-                             sizes + " " + dtype_name(dtype));
+  return cases_.emplace_back(CollectiveCase{"case " + std::to_string(cases_.size()) + ", " +
+                                            collective + " of " + sizes + " " + dtype_name(dtype)});
 }
 
 Tensor CollectiveCases::output(const Array& result) {
@@ -74,7 +74,7 @@ Tensor CollectiveCases::output(const Array& result) {
 }
 
 Tensor CollectiveCases::updated(const Array& values, const Array& result) {
-  const Tensor tensor = output(result);
+  Tensor tensor = output(result);
   tensor.write(values);
   return tensor;
 }

@@ -71,7 +71,7 @@ TEST_P(Collectives, AllToAll) {
       std::vector<Counts> by_sender(size, counts);
       cases.all_to_all(dtype, by_sender);
       for (Counts& sent : by_sender) {
-        std::ranges::rotate(counts, counts.end() - 1);
+        std::rotate(counts.begin(), counts.end() - 1, counts.end());
         sent = counts;
       }
       cases.all_to_all(dtype, by_sender);
@@ -164,8 +164,8 @@ TEST(UnevenParts, M3_ReduceScatterThenAllGatherKeepsTheLength) {
     for (const int64_t length : {10, 3, 1, 0}) {
       Array own({length}), expected({length});
       for (int64_t i = 0; i < length; ++i) {
-        own(i) = (rank.index + 1.0) * (i + 1);
-        expected(i) = 10.0 * (i + 1);
+        own(i) = (rank.index + 1.0) * static_cast<double>(i + 1);
+        expected(i) = 10.0 * static_cast<double>(i + 1);
       }
       const Tensor whole = floats(own.values), result(HT_FLOAT32, {length});
       const Tensor part(HT_FLOAT32, {even_counts(length, 4)[rank.index]});
@@ -192,7 +192,7 @@ TEST(Order, CollectivesFollowTheirStreamAndEachOther) {
   run_shuffled(2, [](Rank& rank) {
     const Stream second = rank.another_stream();
     const Tensor tensor(HT_FLOAT32, {9}), result(HT_FLOAT32, {9});
-    check(ht_fill(1 + rank.index, tensor, second));
+    check(ht_fill(static_cast<float>(1 + rank.index), tensor, second));
     check(ht_all_reduce(rank, tensor, HT_SUM, second));
     check(ht_all_reduce(rank, tensor, HT_SUM, rank.stream));
     check(ht_copy(tensor, result, rank.stream));

@@ -29,6 +29,7 @@ void run_as_rank(int index, const std::function<void(int)>& body) {
 void run_threads(int count, const std::function<void(int)>& body) {
   const HangAlarm alarm;
   std::vector<std::jthread> threads;
+  threads.reserve(count);
   for (int index = 0; index < count; ++index) threads.emplace_back(run_as_rank, index, body);
 }
 

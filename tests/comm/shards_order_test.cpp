@@ -54,7 +54,8 @@ TEST(ShardOrder, AValueBufferIsNotReusedWhileAnotherStreamReadsIt) {
     const Shards shards(rank, plain_units(3));
     const Stream first_reader = rank.another_stream();
     const Tensor seen[] = {unit_sized(), unit_sized(), unit_sized()};
-    for (int unit = 1; unit < 3; ++unit) check(ht_fill(unit, shards.local(unit), rank.stream));
+    for (int unit = 1; unit < 3; ++unit)
+      check(ht_fill(static_cast<float>(unit), shards.local(unit), rank.stream));
     for (int unit = 0; unit < 3; ++unit)
       shards.copy_unit(unit, seen[unit], unit == 0 ? first_reader : rank.stream);
     rank.finish();
@@ -66,7 +67,7 @@ TEST(ShardOrder, AValueBufferIsNotReusedWhileAnotherStreamReadsIt) {
 TEST(ShardOrder, AGradientBufferIsReducedAfterItIsFilledAndBeforeItIsReused) {
   run_shuffled(2, [](Rank& rank) {
     const Shards shards(rank, plain_units(1));
-    for (const float value : {1, 2, 4, 8}) shards.add_gradient(0, value, 2);
+    for (const float value : {1.0F, 2.0F, 4.0F, 8.0F}) shards.add_gradient(0, value, 2);
     EXPECT_EQ(finish_with_norm(rank, shards), 30 * kNormOfOnes);
   });
 }

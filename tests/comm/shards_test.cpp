@@ -92,7 +92,7 @@ TEST(Shards, AUnitLargerThanTheRingsAndInboxes) {
     const Tensor whole(HT_FLOAT32, {600'001}), norm(HT_FLOAT32, {1});
     check(ht_fill(3, shards.local(0), rank.stream));
     shards.copy_unit(0, whole, rank.stream);
-    shards.add_gradient(0, 1.0F + rank.index, 2);
+    shards.add_gradient(0, static_cast<float>(1 + rank.index), 2);
     shards.add_gradient(0, 4, 1);
     rank.stream.finish(ht_shards_gradient_norm(shards, nullptr, norm, rank.stream));
     EXPECT_TRUE(is_all(whole.read(), 3));
@@ -147,7 +147,7 @@ TEST(ShardMemory, AFrozenParameterTakesOnlyItsValues) {
 TEST(ShardMemory, ARefusedBufferLeavesTheShardsUsable) {
   run_ranks({2}, [](Rank& rank) {
     CountingAllocator probe;
-    Shards(rank, plain_units(1), probe);
+    { const Shards counted(rank, plain_units(1), probe); }
     CountingAllocator allocator(probe.requests());
     const Shards shards(rank, plain_units(1), allocator);
     if (rank.index == 0) {

@@ -123,6 +123,7 @@ class Trainer {
 
 std::vector<Array> read_all(const std::vector<Tensor>& tensors) {
   std::vector<Array> arrays;
+  arrays.reserve(tensors.size());
   for (const Tensor& tensor : tensors) arrays.push_back(tensor.read());
   return arrays;
 }
@@ -147,7 +148,7 @@ Problem::Problem(Parameters list, int samples_a_step, int step_count)
   Random random(batch);
   double trainable = 0;
   for (const ht_parameter_desc& parameter : parameters)
-    if (!parameter.frozen) trainable += parameter.elements;
+    if (!parameter.frozen) trainable += static_cast<double>(parameter.elements);
   for (const ht_parameter_desc& parameter : parameters) {
     const Shape shape{parameter.elements};
     initial.emplace_back(

@@ -14,7 +14,7 @@ class HugeConv : public BackendTest {
  protected:
   // Adds noise that varies by sample and row to noise that varies by column and channel.
   Tensor noise(const Shape& shape) {
-    const Tensor sum(HT_FLOAT16, shape);
+    Tensor sum(HT_FLOAT16, shape);
     stream.finish(ht_add(Tensor(random_.normal({shape[0], shape[1], 1, shape[3]}, HT_FLOAT16)),
                          Tensor(random_.normal({shape[2], shape[3]}, HT_FLOAT16)), sum, stream));
     return sum;

@@ -50,6 +50,7 @@ struct Parameter {
 ht_status take_step(const Settings& settings, Step step, const std::vector<Parameter>& parameters,
                     const Stream& stream) {
   std::vector<ht_adamw_tensors> tensors;
+  tensors.reserve(parameters.size());
   for (const Parameter& p : parameters)
     tensors.push_back(
         {p.value.view(), p.gradient.view(), p.first_moment.view(), p.second_moment.view()});
@@ -96,6 +97,7 @@ TEST_P(AdamW, MatchesFp64OverSeveralSteps) {
       for (const ht_dtype gradient_dtype : kFloatDtypes)
         parameters.emplace_back(100, dtype, gradient_dtype, mixed_layouts(random));
     std::vector<Results> expected;
+    expected.reserve(parameters.size());
     for (const Parameter& parameter : parameters) expected.push_back(parameter.read());
 
     for (const int number : {1, 2, 3, 4, 100000}) {

@@ -23,19 +23,19 @@ Results reference_attention(const AttentionInputs& in) {
   const double scale = in.desc.scale != 0 ? in.desc.scale : 1 / std::sqrt(dim);
   const Array mask = in.mask.broadcast_to({batch, heads, queries, keys});
   Array out(in.dout.shape), dq(in.q.shape), dk(in.k.shape), dv(in.v.shape);
-  Array lse({batch, heads, queries}, -INFINITY);
+  Array lse({batch, heads, queries}, -HUGE_VAL);
   std::vector<double> scores(keys);
 
   const auto attend = [&](int64_t b, int64_t h, int64_t i) {
-    double largest = -INFINITY;
+    double largest = -HUGE_VAL;
     for (int64_t j = 0; j < keys; ++j) {
       scores[j] = scale * dot(&in.q(b, h, i, 0), &in.k(b, h, j, 0), dim);
       if (mask && mask.dtype != HT_BOOL) scores[j] += mask(b, h, i, j);
-      if (mask && mask.dtype == HT_BOOL && mask(b, h, i, j) == 0) scores[j] = -INFINITY;
-      if (in.desc.causal != 0 && j - i > in.desc.causal_offset) scores[j] = -INFINITY;
+      if (mask && mask.dtype == HT_BOOL && mask(b, h, i, j) == 0) scores[j] = -HUGE_VAL;
+      if (in.desc.causal != 0 && j - i > in.desc.causal_offset) scores[j] = -HUGE_VAL;
       largest = std::max(largest, scores[j]);
     }
-    if (largest == -INFINITY) return;
+    if (largest == -HUGE_VAL) return;
     double total = 0;
     for (double& score : scores) total += score = std::exp(score - largest);
     lse(b, h, i) = largest + std::log(total);

@@ -51,7 +51,7 @@ Array random_mask(const Shape& shape, ht_dtype dtype, Random& random) {
   return random.normal(shape, HT_FLOAT32)
       .mapped([dtype](double value) {
         if (dtype == HT_BOOL) return value < -1 ? 0 : value < 0 ? 1.0 : value < 1 ? 2.0 : 255.0;
-        return value < -1 ? -INFINITY : value;
+        return value < -1 ? -HUGE_VAL : value;
       })
       .rounded(dtype);
 }
@@ -177,7 +177,7 @@ TEST_P(Attention, PiecesOfKeysMergeThroughLse) {
         make_inputs({"keys", 1, 2, 150, 150, 16, 12, {.causal = causal}}, HT_FLOAT32);
     Random random(2);
     std::vector<AttentionInputs> pieces;
-    Array out(in.dout.shape), lse({1, 2, 150}, -INFINITY);
+    Array out(in.dout.shape), lse({1, 2, 150}, -HUGE_VAL);
     for (const Band band : uneven_bands(150, 70, random)) {
       AttentionInputs& piece = pieces.emplace_back(in);
       piece.desc.causal_offset = -band.first;

@@ -33,7 +33,7 @@ TEST(ReferenceRounding, GivesKnownEncodings) {
                              {-0.0, 0x8000, 0x8000},
                              {-2.5, 0xC020, 0xC100},
                              {0x1p-24, 0x3380, 0x0001},
-                             {-INFINITY, 0xFF80, 0xFC00}}) {
+                             {-HUGE_VAL, 0xFF80, 0xFC00}}) {
     EXPECT_EQ(encode(known.value, HT_BFLOAT16), known.bf16);
     EXPECT_EQ(encode(known.value, HT_FLOAT16), known.fp16);
     EXPECT_EQ(decode(known.bf16, HT_BFLOAT16), known.value);

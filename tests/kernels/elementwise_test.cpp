@@ -157,7 +157,7 @@ TEST_P(Elementwise, SiluIsRightAtEveryMagnitude) {
 
 TEST_P(Elementwise, ClampKeepsNanAndLimitsInfinities) {
   for_each_float([&](ht_dtype dtype) {
-    const Tensor x(Array({4}, {NAN, -INFINITY, INFINITY, 0.25}).rounded(dtype));
+    const Tensor x(Array({4}, {NAN, -HUGE_VAL, INFINITY, 0.25}).rounded(dtype));
     const Tensor y(Array({4}).rounded(dtype));
     stream.finish(ht_clamp(x, -1, 2, y, stream));
     EXPECT_TRUE(std::isnan(y.read()(0)));

@@ -38,6 +38,6 @@ class BackendTest : public testing::TestWithParam<Backend> {
                            testing::PrintToStringParamName())
 
 // The same, for a suite with no fixture of its own.
-#define HT_BACKEND_SUITE(Suite)                  \
-  class Suite : public ht::test::BackendTest {}; \
+#define HT_BACKEND_SUITE(Suite)        \
+  using Suite = ht::test::BackendTest; \
   HT_ON_EACH_BACKEND(Suite)

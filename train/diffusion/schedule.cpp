@@ -14,7 +14,8 @@ constexpr const char* kEpsilon = "epsilon";
 
 // Settings::choice takes its first entry as the default.
 Settings::Names starting_with(const std::string& first, Settings::Names names) {
-  std::ranges::stable_partition(names, [&](const std::string& name) { return name == first; });
+  std::stable_partition(names.begin(), names.end(),
+                        [&](const std::string& name) { return name == first; });
   return names;
 }
 
