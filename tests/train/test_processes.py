@@ -8,7 +8,7 @@ import subprocess
 from contextlib import suppress
 
 import pytest
-from support import PATIENCE, PROGRAM, Workspace, has_ended, ranks_of, wait_until
+from support import PATIENCE, PROGRAM, Workspace, halotile, has_ended, ranks_of, wait_until
 
 ENDLESS = {"steps": 10**6, "lr_schedule": "constant", "save_every": 0}
 
@@ -93,3 +93,9 @@ def test_a_terminal_gets_a_progress_bar(work):
     assert process.wait(PATIENCE) == 0
     bar = rb"\r\x1b\[Ktrain \[#*\.+\] 1/8  loss \d\.\d+  [\d.]+ images/s  \d+:\d\d left\r\x1b"
     assert re.search(bar, shown), shown
+
+
+@pytest.mark.parametrize("first", [0, 1, 2])
+def test_closed_standard_streams_spoil_nothing(work, unbroken, first):
+    halotile(*work.arguments({"ranks": 2}), preexec_fn=lambda: os.closerange(first, 3))
+    assert work.results() == unbroken.results()
