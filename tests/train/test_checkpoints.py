@@ -103,6 +103,22 @@ def test_another_run_cannot_take_over_the_folder(done):
     assert "would overwrite" in done.refusal()
 
 
+def test_other_starting_weights_are_another_run(done, unbroken):
+    assert "started from random values" in done.refusal(model=unbroken.out / "model")
+
+    shutil.rmtree(done.out)
+    start = shutil.copytree(unbroken.out / "model", done.folder / "start")
+    done.train(model=start, steps=1)
+    assert "resuming from step 1" in done.train(model=start, steps=2).said
+    assert "model gives random values" in done.refusal()
+    flip_a_bit(start / "unet" / "diffusion_pytorch_model.safetensors")
+    assert "started from weights with crc32" in done.refusal(model=start)
+
+
+def test_a_run_resumes_with_its_own_model_as_the_model(done, unbroken):
+    assert done.train(model=done.out / "model", resume=6).results() == unbroken.results()
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_loss_that_is_not_finite_stops_the_run_and_spoils_nothing(done, unbroken, ranks):
     done.train(status=1, steps=20, lr=1e30, save_every=5, ranks=ranks)

@@ -10,6 +10,8 @@
 namespace train {
 namespace {
 
+constexpr const char* kStartingWeights = "starting_weights";
+
 // Gives the model the data's size if it has none, and checks that the two fit.
 const UNetConfig& fit_model(ModelFolder& model, const Dataset& data) {
   UNetConfig& unet = model.unet;
@@ -75,6 +77,18 @@ Recipe recipe_of(const TrainConfig& config, const Dataset& data) {
   return recipe;
 }
 
+std::string describe_starting_weights(const TrainConfig& config,
+                                      const std::optional<Checkpoint>& start) {
+  const fs::path& weights = config.model.weights;
+  if (weights.empty()) return "random values";
+  // The run's own model moves on with every checkpoint, and stands for whatever it started from.
+  std::error_code absent;
+  if (start && start->recipe.contains(kStartingWeights) &&
+      fs::equivalent(weights, ModelFolder::weights_in(config.out / "model"), absent))
+    return start->recipe.at(kStartingWeights);
+  return concat("weights with crc32 ", checksum_of(weights).crc32);
+}
+
 // A run may be steered, but other data, another seed or another model is another run.
 void compare_recipes(const Checkpoint& checkpoint, const Recipe& recipe, const fs::path& out) {
   constexpr std::string_view kSteerable[] = {
@@ -84,6 +98,10 @@ void compare_recipes(const Checkpoint& checkpoint, const Recipe& recipe, const f
   for (const auto& [key, before] : checkpoint.recipe) {
     const auto now = recipe.find(key);
     if (now == recipe.end() || now->second == before) continue;
+    if (key == kStartingWeights)
+      fail("model gives ", now->second, ", but the run in ", out, " started from ", before,
+           "; to resume, change it back or set model to ", out / "model",
+           "; or choose another out");
     if (std::ranges::count(kSteerable, key) == 0)
       fail(key, " is ", now->second, ", but the run in ", out, " has ", before,
            "; change it back to resume, or choose another out");
@@ -116,6 +134,7 @@ Job::Job(TrainConfig given)
   if (done > config.steps)
     fail("steps is ", config.steps, ", but the run in ", config.out, " is already at step ", done,
          "; raise steps, or choose another out");
+  recipe[kStartingWeights] = describe_starting_weights(config, start);
   if (start)
     compare_recipes(*start, recipe, config.out);
   else if (fs::exists(config.out / "model"))

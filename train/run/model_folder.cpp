@@ -49,10 +49,12 @@ ModelFolder ModelFolder::read(const fs::path& path) {
   return model;
 }
 
+fs::path ModelFolder::weights_in(const fs::path& pipeline) { return pipeline / "unet" / kWeights; }
+
 void ModelFolder::write(const fs::path& folder) const {
   make_folders(folder / "unet");
   make_folders(folder / "scheduler");
-  copy_file_atomically(weights, folder / "unet" / kWeights);
+  copy_file_atomically(weights, weights_in(folder));
   write_json(folder / "unet" / kConfig, unet.to_json());
   write_json(folder / "scheduler" / kSchedulerConfig, schedule.value().to_json());
   write_json(folder / kNotes,

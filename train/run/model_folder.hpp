@@ -15,6 +15,7 @@ struct ModelFolder {
   std::optional<int64_t> no_class_label;   // if halotile trained it for guidance
 
   static ModelFolder read(const fs::path& path);
+  static fs::path weights_in(const fs::path& pipeline);
   // Writes a pipeline folder with a copy of the weights. Each file is replaced atomically.
   void write(const fs::path& folder) const;
 };
