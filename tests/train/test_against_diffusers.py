@@ -228,3 +228,14 @@ def test_half_precision_weights_with_old_names_load(work, dtype):
     work.train(model=start, steps=1, lr=0)
     ours = load_file(work.out / WEIGHTS)
     assert all(torch.equal(ours[key], value.float()) for key, value in weights.items())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_weights_that_overflowed_are_refused(work, dtype):
+    start = save_random_pipeline(work.folder / "start", TINY_MODEL)
+    path = start / "unet" / "diffusion_pytorch_model.safetensors"
+    weights = {key: value.to(dtype) for key, value in load_file(path).items()}
+    weights["conv_in.bias"][3] = torch.finfo(dtype).max
+    weights["conv_out.bias"][0] = -math.inf
+    save_file(weights, path)
+    assert "conv_out.bias holds NaN or infinity" in work.refusal(model=start)

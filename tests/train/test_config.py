@@ -168,6 +168,7 @@ def test_sample_refuses_wrong_options(unbroken, tmp_path, options, message):
         (WEIGHTS, lambda data: data.replace(b"[64,16]", b"[64,17]", 1), "does not fit its bytes"),
         (WEIGHTS, lambda data: data.replace(b"conv_in.bias", b"conv_in.bees"), "lacks the tensor"),
         (WEIGHTS, lambda data: data.replace(b'"shape"', b'"shope"', 1), "lacks a sound"),
+        (WEIGHTS, lambda data: data[:-4] + b"\xff" * 4, "holds NaN or infinity"),
         ("model/unet/config.json", lambda data: data[:50], "not valid JSON"),
         ("model/unet/config.json", lambda data: b"[" * 10**5, "nests more than 16"),
         ("model/halotile.json", lambda data: b'{"format_version": 2}', "upgrade"),

@@ -12,6 +12,8 @@ namespace {
 constexpr uint64_t kLengthBytes = sizeof(uint64_t);
 constexpr uint64_t kMaxTableBytes = uint64_t{4} << 20;
 
+size_t width_of(ht_dtype dtype) { return dtype == HT_FLOAT32 ? 4 : 2; }
+
 // Throws the reason why the description is wrong.
 SafetensorsReader::Entry parse_entry(const Json& description, uint64_t data_start) {
   const auto dtype_name = description.at("dtype").get<std::string>();
@@ -22,7 +24,7 @@ SafetensorsReader::Entry parse_entry(const Json& description, uint64_t data_star
   const auto end = description.at("data_offsets").at(1).get<uint64_t>();
   SafetensorsReader::Entry entry{dtypes.at(dtype_name), description.at("shape").get<Shape>(),
                                  data_start + first, end - first};
-  uint64_t bytes = entry.dtype == HT_FLOAT32 ? 4 : 2;
+  uint64_t bytes = width_of(entry.dtype);
   bool sound = first <= end && end <= INT64_MAX;
   for (const int64_t size : entry.shape)
     sound = sound && size >= 0 && !__builtin_mul_overflow(bytes, size, &bytes);
@@ -90,6 +92,19 @@ SafetensorsReader::SafetensorsReader(fs::path path)
 
 std::vector<std::byte> SafetensorsReader::read(const Entry& entry) const {
   return read_at(entry.offset, entry.bytes);
+}
+
+bool SafetensorsReader::is_finite(const Entry& entry) const {
+  // The exponent lies in the last two bytes of each value, and is all ones for NaN and infinity.
+  const uint16_t exponent = entry.dtype == HT_FLOAT16 ? 0x7c00 : 0x7f80;
+  const size_t width = width_of(entry.dtype);
+  const std::vector<std::byte> bytes = read(entry);
+  for (size_t end = width; end <= bytes.size(); end += width) {
+    uint16_t top = 0;
+    std::memcpy(&top, &bytes[end - sizeof top], sizeof top);
+    if ((top & exponent) == exponent) return false;
+  }
+  return true;
 }
 
 std::vector<std::byte> SafetensorsReader::read_at(uint64_t offset, uint64_t count) const {

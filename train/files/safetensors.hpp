@@ -38,6 +38,7 @@ class SafetensorsReader {
   const fs::path& path() const { return path_; }
   const std::map<std::string, Entry>& entries() const { return entries_; }
   std::vector<std::byte> read(const Entry& entry) const;
+  bool is_finite(const Entry& entry) const;
 
  private:
   std::vector<std::byte> read_at(uint64_t offset, uint64_t count) const;

@@ -68,7 +68,11 @@ Checksum save_parameters(const Parameters& parameters, const StoredArrays& array
 
 void check_parameter_file(const ParameterList& list, const StoredArrays& arrays,
                           const fs::path& path) {
-  matched_entries(SafetensorsReader(path), file_contents(list, arrays));
+  const SafetensorsReader file(path);
+  for (const auto& [name, entry] : matched_entries(file, file_contents(list, arrays)))
+    if (!file.is_finite(entry))
+      fail(path, ": ", name,
+           " holds NaN or infinity; the file is damaged, or overflowed when it was saved");
 }
 
 void load_parameters(Parameters& parameters, const StoredArrays& arrays, const fs::path& path) {

@@ -22,7 +22,8 @@ SafetensorsWriter::Contents file_contents(const ParameterList& list, const Store
 Checksum save_parameters(const Parameters& parameters, const StoredArrays& arrays,
                          const fs::path& path);
 
-// Refuses a file that lacks a tensor, has another shape for it, or has one too many.
+// Refuses a file that lacks a tensor, has one too many, or has a wrong shape or a value that is
+// not finite.
 void check_parameter_file(const ParameterList& list, const StoredArrays& arrays,
                           const fs::path& path);
 void load_parameters(Parameters& parameters, const StoredArrays& arrays, const fs::path& path);
