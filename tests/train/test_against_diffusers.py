@@ -239,3 +239,10 @@ def test_weights_that_overflowed_are_refused(work, dtype):
     weights["conv_out.bias"][0] = -math.inf
     save_file(weights, path)
     assert "conv_out.bias holds NaN or infinity" in work.refusal(model=start)
+
+
+def test_fine_tuning_keeps_the_schedulers_variance_type(work):
+    start = save_random_pipeline(work.folder / "start", TINY_MODEL, variance_type="fixed_large")
+    work.train(model=start, steps=1)
+    scheduler = DDPMScheduler.from_pretrained(work.out / "model" / "scheduler")
+    assert scheduler.config.variance_type == "fixed_large"

@@ -61,6 +61,8 @@ ScheduleConfig ScheduleConfig::read(Settings settings) {
   if (!settings.flag("clip_sample", true)) config.clip_range = 0;
   config.trailing = settings.choice("timestep_spacing", {"leading", "trailing"}) == "trailing";
   config.steps_offset = settings.integer("steps_offset", 0, 0, 1);
+  config.variance = settings.choice(
+      "variance_type", {"fixed_small", "fixed_small_log", "fixed_large", "fixed_large_log"});
   return config;
 }
 
@@ -77,7 +79,8 @@ Json ScheduleConfig::to_json() const {
           {"clip_sample", clip_range > 0},
           {"clip_sample_range", clip_range > 0 ? clip_range : 1},
           {"timestep_spacing", trailing ? "trailing" : "leading"},
-          {"steps_offset", steps_offset}};
+          {"steps_offset", steps_offset},
+          {"variance_type", variance}};
 }
 
 Schedule::Schedule(ScheduleConfig config) : config_(std::move(config)) {

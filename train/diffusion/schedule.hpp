@@ -18,6 +18,7 @@ struct ScheduleConfig {
   double clip_range = 1;  // of the predicted picture; 0: none
   bool trailing = false;  // whether the steps count down from the last timestep, or up from 0
   int64_t steps_offset = 0;
+  std::string variance = "fixed_small";  // only kept, for diffusers' DDPM sampler
 
   // From a scheduler_config.json.
   static ScheduleConfig read(Settings settings);
