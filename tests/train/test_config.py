@@ -34,6 +34,12 @@ def test_the_model_may_be_a_diffusers_config_file(work, unbroken, encoding):
     assert work.train(model=path).results() == unbroken.results()
 
 
+def test_fine_tuning_without_a_scheduler_says_what_it_assumes(work, unbroken):
+    said = work.train(model=unbroken.out / "model" / "unet", steps=1).said
+    assert "no scheduler, so it is taken to use squaredcos_cap_v2 and v_prediction" in said
+    assert "no scheduler" not in work.train(model=unbroken.out / "model", steps=2).said
+
+
 def test_paths_stay_text(work):
     for name in ["007", "a: b #c", 'quote"d=é']:
         halotile(*work.arguments({"out": name, "steps": 1}), cwd=work.folder)

@@ -27,8 +27,7 @@ void read_process(ScheduleConfig& config, Settings& settings) {
   config.beta_start = settings.number("beta_start", config.beta_start, 1e-12, 0.999);
   config.beta_end = settings.number("beta_end", config.beta_end, 1e-12, 0.999);
   config.timesteps = settings.integer("num_train_timesteps", config.timesteps, 2, kMaxTimesteps);
-  const auto predictions =
-      starting_with(config.predicts_velocity ? kVelocity : kEpsilon, {kVelocity, kEpsilon});
+  const auto predictions = starting_with(config.prediction_type(), {kVelocity, kEpsilon});
   config.predicts_velocity = settings.choice("prediction_type", predictions) == kVelocity;
 }
 
@@ -68,6 +67,10 @@ ScheduleConfig ScheduleConfig::read(Settings settings) {
 
 void ScheduleConfig::override_from(Settings& settings) { read_process(*this, settings); }
 
+const char* ScheduleConfig::prediction_type() const {
+  return predicts_velocity ? kVelocity : kEpsilon;
+}
+
 Json ScheduleConfig::to_json() const {
   return {{"_class_name", "DDPMScheduler"},
           {"_diffusers_version", "0.35.0"},
@@ -75,7 +78,7 @@ Json ScheduleConfig::to_json() const {
           {"beta_start", beta_start},
           {"beta_end", beta_end},
           {"num_train_timesteps", timesteps},
-          {"prediction_type", predicts_velocity ? kVelocity : kEpsilon},
+          {"prediction_type", prediction_type()},
           {"clip_sample", clip_range > 0},
           {"clip_sample_range", clip_range > 0 ? clip_range : 1},
           {"timestep_spacing", trailing ? "trailing" : "leading"},

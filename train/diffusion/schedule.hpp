@@ -24,6 +24,7 @@ struct ScheduleConfig {
   static ScheduleConfig read(Settings settings);
   // Applies the keys of a training config.
   void override_from(Settings& settings);
+  const char* prediction_type() const;
   Json to_json() const;
 };
 

@@ -4,7 +4,7 @@
 #include <numbers>
 
 #include "halotile/halotile.h"
-#include "train/base/error.hpp"
+#include "train/base/console.hpp"
 
 namespace train {
 namespace {
@@ -77,6 +77,7 @@ TrainConfig TrainConfig::read(const fs::path& file, const std::vector<std::strin
   // The default must not depend on the ranks, since the microbatch decides the result's last bits.
   config.microbatch = std::min(settings.integer("microbatch", 8, 1, kMaxBatch), config.batch);
   config.seed = settings.integer("seed", 0, 0, INT64_MAX);
+  const bool schedule_is_unknown = !config.model.weights.empty() && !config.model.schedule;
   if (!config.model.schedule) config.model.schedule.emplace();
   config.model.schedule->override_from(settings);
   read_optimizer(config, settings);
@@ -89,6 +90,10 @@ TrainConfig TrainConfig::read(const fs::path& file, const std::vector<std::strin
       settings.integer("sample_steps", std::min<int64_t>(20, timesteps), 1, timesteps);
   settings.refuse_unknown_keys();
   check_together(config, settings);
+  if (schedule_is_unknown)
+    say("the model has no scheduler, so it is taken to use ", config.model.schedule->betas, " and ",
+        config.model.schedule->prediction_type(),
+        "; if not, set beta_schedule and prediction_type, or name its pipeline folder");
   return config;
 }
 
