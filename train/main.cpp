@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
+#include <cctype>
 #include <csignal>
 
 #include "halotile/halotile.h"
@@ -12,6 +13,14 @@
 namespace {
 
 constexpr int kExitUsage = 2;
+
+// CLI11 would read 010 as octal.
+std::string without_leading_zeros(std::string number) {
+  while (number.size() > 1 && number.front() == '0' &&
+         std::isdigit(static_cast<unsigned char>(number[1])) != 0)
+    number.erase(0, 1);
+  return number;
+}
 
 void add_sample_options(CLI::App& command, train::SampleOptions& options) {
   command.option_defaults()->always_capture_default();
@@ -33,6 +42,8 @@ void add_sample_options(CLI::App& command, train::SampleOptions& options) {
       ->check(CLI::Range(1, int{HT_MAX_RANKS}));
   command.add_option("--threads", options.threads, "For each rank; 0 shares out the processors")
       ->check(CLI::Range(0, 1024));
+  for (const char* name : {"--labels", "--rows", "--steps", "--seed", "--ranks", "--threads"})
+    command.get_option(name)->transform(without_leading_zeros);
 }
 
 int run(int argc, char** argv) {

@@ -163,6 +163,21 @@ def test_sample_refuses_wrong_options(unbroken, tmp_path, options, message):
     assert not list(tmp_path.iterdir())
 
 
+def test_sample_refuses_a_folder_as_its_output_before_it_starts(unbroken, tmp_path):
+    (tmp_path / "samples.png").mkdir()
+    said = halotile("sample", unbroken.out, status=1, cwd=tmp_path)
+    assert "is a folder" in said and "sample [" not in said
+
+
+def test_sample_reads_padded_numbers_as_decimal(unbroken, tmp_path):
+    def grid(seed, rows):
+        options = ["--seed", seed, "--rows", rows, "--labels", "00", "--steps", 1]
+        halotile("sample", unbroken.out, *options, cwd=tmp_path)
+        return (tmp_path / "samples.png").read_bytes()
+
+    assert grid("010", "09") == grid("10", "9")
+
+
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [

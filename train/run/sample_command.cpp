@@ -63,6 +63,7 @@ bool check_output(const fs::path& out, int64_t channels) {
   if (is_png && !fits_png(channels))
     fail("the model makes ", channels,
          " channels, but a PNG needs 1 or 3; end --out in .safetensors");
+  if (fs::is_directory(out)) fail("--out is ", out, ", which is a folder; name a file");
   if (out.has_parent_path()) make_folders(out.parent_path());
   const AtomicFile never_committed(out);
   return is_png;
