@@ -57,6 +57,7 @@ def test_paths_stay_text(work):
         ("micro_batch", "microbatch"),
         ("Seed", "seed"),
         ("save-every", "save_every"),
+        ("layers_per_block", "model.layers_per_block"),
         ("model.layer_per_block", "model.layers_per_block"),
     ],
 )
@@ -83,6 +84,8 @@ def test_a_misspelt_required_key_gets_the_suggestion_too(work):
         ("lr", "[1, 2]", "single value"),
         ("ranks", "65", "from 1 to 64"),
         ("seed", "-1", "from 0 to"),
+        ("resume", "true", "latest, or the step of a checkpoint"),
+        ("model.block_out_channels", "16,24", "list in brackets"),
         ("trace", "maybe", "true or false"),
         ("device", "cuda", "only the CPU backend"),
         ("lr_schedule", "cosin", "constant or cosine"),
@@ -123,6 +126,7 @@ def test_keys_that_do_not_fit_together(work):
     [
         ("steps: 1\nsteps: 2\n", "line 2: steps is given twice"),
         ("steps: [1\nlr: 2\n", "not valid YAML"),
+        ("model:\n\tin_channels: 1\n", "not tabs"),
         ("steps=1\n", "must hold keys with values"),
         ("", "model is not set"),
         ("steps: 1\n---\nlr: 2\n", "second YAML document"),

@@ -82,7 +82,8 @@ Json parse_yaml(const std::string& text, const std::string& source) {
     return result;
   } catch (const YAML::Exception& error) {
     fail(source, ", line ", error.mark.line + 1, ", column ", error.mark.column + 1,
-         ": not valid YAML: ", error.msg);
+         ": not valid YAML: ", error.msg,
+         text.find("\n\t") != std::string::npos ? "; indent with spaces, not tabs" : "");
   }
 }
 

@@ -137,6 +137,13 @@ std::string Settings::scalar(const std::string& key, const Json& value) const {
   return value.is_string() ? value.get<std::string>() : value.dump();
 }
 
+const Json& Settings::list(const std::string& key, const Json& value) const {
+  const bool lacks_brackets =
+      value.is_string() && scalar(key, value).find(',') != std::string::npos;
+  if (value.is_object() || lacks_brackets) refuse(key, "must be a list in brackets, as in [a, b]");
+  return value;
+}
+
 int64_t Settings::to_integer(const std::string& key, const Json& value, int64_t low,
                              int64_t high) const {
   const std::string given = scalar(key, value);
@@ -199,18 +206,16 @@ std::vector<int64_t> Settings::integers(const std::string& key, std::vector<int6
                                         int64_t low, int64_t high) {
   const Json* value = find(key);
   if (value == nullptr) return fallback;
-  if (value->is_object()) refuse(key, "must be a list");
   std::vector<int64_t> result;
-  for (const Json& item : *value) result.push_back(to_integer(key, item, low, high));
+  for (const Json& item : list(key, *value)) result.push_back(to_integer(key, item, low, high));
   return result;
 }
 
 Settings::Names Settings::choices(const std::string& key, Names fallback, const Names& choices) {
   const Json* value = find(key);
   if (value == nullptr) return fallback;
-  if (value->is_object()) refuse(key, "must be a list");
   Names result;
-  for (const Json& item : *value) result.push_back(to_choice(key, item, choices));
+  for (const Json& item : list(key, *value)) result.push_back(to_choice(key, item, choices));
   return result;
 }
 
@@ -248,6 +253,10 @@ void Settings::refuse_unknown_keys() const {
   for (const auto& [key, value] : object_->items()) {
     if (key.starts_with('_') || std::ranges::count(known_, key) > 0) continue;
     const std::string shown = key.substr(0, 64);
+    for (const auto& [name, inner] : object_->items())
+      if (inner.is_object() && inner.contains(key) && std::ranges::count(known_, name) > 0)
+        fail(origin(key), ": there is no key '", shown, "'; did you mean '", name, ".", shown,
+             "'?");
     const auto distance = [&](const std::string& known) {
       return unlikeness(lower_case(shown), known);
     };

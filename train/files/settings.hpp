@@ -48,6 +48,7 @@ class Settings {
  private:
   const Json* find(const std::string& key);
   std::string scalar(const std::string& key, const Json& value) const;
+  const Json& list(const std::string& key, const Json& value) const;
   int64_t to_integer(const std::string& key, const Json& value, int64_t low, int64_t high) const;
   std::string to_choice(const std::string& key, const Json& value, const Names& choices) const;
   std::string origin(const std::string& key) const;

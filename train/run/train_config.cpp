@@ -36,8 +36,11 @@ void read_running(TrainConfig& config, Settings& settings) {
   config.threads = static_cast<int>(settings.integer("threads", 0, 0, 1024));
   config.save_every = settings.integer("save_every", 1000, 0, kMaxSteps);
   config.keep_checkpoints = settings.integer("keep_checkpoints", 2, 1, kMaxSteps);
-  if (settings.text("resume", "latest") != "latest")
+  const std::string resume = settings.text("resume", "latest");
+  if (resume.find_first_of("0123456789") != std::string::npos)
     config.resume_step = settings.integer("resume", 0, 1, kMaxSteps);
+  else if (resume != "latest")
+    settings.refuse("resume", "must be latest, or the step of a checkpoint");
   config.max_minutes = settings.number("max_minutes", 0, 0, 1e9);
   config.trace = settings.flag("trace", false);
 }
