@@ -4,6 +4,11 @@ install(TARGETS halotile EXPORT halotile INCLUDES DESTINATION ${CMAKE_INSTALL_IN
 install(DIRECTORY include/halotile TYPE INCLUDE)
 install(EXPORT halotile NAMESPACE halotile:: FILE halotile-config.cmake
   DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/halotile)
+include(CMakePackageConfigHelpers)
+# Until 1.0, a minor version may change the ABI.
+write_basic_package_version_file(halotile-config-version.cmake COMPATIBILITY SameMinorVersion)
+install(FILES ${PROJECT_BINARY_DIR}/halotile-config-version.cmake
+  DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/halotile)
 
 file(RELATIVE_PATH up_to_prefix /${CMAKE_INSTALL_LIBDIR}/pkgconfig /)
 configure_file(cmake/halotile.pc.in halotile.pc @ONLY)
