@@ -36,9 +36,6 @@ def library(prefix):
 def example(tmp_path):
     """The README's C, which prints only if it fails."""
     code = re.search(r"```c\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    if "main(" not in code:
-        includes, body = code.split("\n\n", 1)
-        code = f"#include <stdio.h>\n{includes}\nint main(void) {{\n{body}}}\n"
     (tmp_path / "example.c").write_text(code)
     return tmp_path / "example.c"
 
