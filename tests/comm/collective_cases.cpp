@@ -158,8 +158,8 @@ void CollectiveCases::all_to_all(ht_dtype dtype, const std::vector<Counts>& coun
 }
 
 void CollectiveCases::barrier() {
-  cases_.emplace_back("barrier",
-                      [](const Rank& rank, ht_stream* stream) { return ht_barrier(rank, stream); });
+  const auto run = [](const Rank& rank, ht_stream* stream) { return ht_barrier(rank, stream); };
+  cases_.push_back({"barrier", run});
 }
 
 void CollectiveCases::add_random(int32_t most) {

@@ -14,6 +14,7 @@ bool happens_at_least_once(const std::function<bool()>& attempt) {
 
 void on_threads(int count, const std::function<void(int)>& body) {
   std::vector<std::jthread> threads;
+  threads.reserve(count);
   for (int index = 0; index < count; ++index) threads.emplace_back(body, index);
 }
 

@@ -39,5 +39,5 @@ class BackendTest : public testing::TestWithParam<Backend> {
 
 // The same, for a suite with no fixture of its own.
 #define HT_BACKEND_SUITE(Suite)        \
-  using Suite = ht::test::BackendTest; \
+  typedef ht::test::BackendTest Suite; \
   HT_ON_EACH_BACKEND(Suite)
