@@ -119,6 +119,7 @@ void CollectiveCases::all_reduce(ht_dtype dtype, int64_t elements, ht_reduction 
   const std::vector<Array> values = draw_for_each_rank(dtype, elements);
   const Array result = reduced(values, reduction);
   std::vector<Tensor> tensors;
+  tensors.reserve(values.size());
   for (const Array& own : values) tensors.push_back(updated(own, result));
   added.call = [=](const Rank& rank, ht_stream* stream) {
     return ht_all_reduce(rank, tensors[rank.index], reduction, stream);
