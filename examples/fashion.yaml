@@ -21,6 +21,7 @@ model:  # a diffusers UNet2DModel config, or the path of one
 
 beta_schedule: squaredcos_cap_v2
 prediction_type: v_prediction
+clip_sample: false  # with guidance, diffusers' clipping leaves blotches
 label_dropout: 0.1
 
 steps: 600

@@ -29,6 +29,10 @@ void read_process(ScheduleConfig& config, Settings& settings) {
   config.timesteps = settings.integer("num_train_timesteps", config.timesteps, 2, kMaxTimesteps);
   const auto predictions = starting_with(config.prediction_type(), {kVelocity, kEpsilon});
   config.predicts_velocity = settings.choice("prediction_type", predictions) == kVelocity;
+  if (!settings.flag("clip_sample", config.clip_range > 0))
+    config.clip_range = 0;
+  else if (config.clip_range == 0)
+    config.clip_range = 1;
 }
 
 double beta_at(const ScheduleConfig& config, int64_t timestep) {
@@ -51,13 +55,12 @@ double beta_at(const ScheduleConfig& config, int64_t timestep) {
 ScheduleConfig ScheduleConfig::read(Settings settings) {
   ScheduleConfig config{.betas = "linear", .predicts_velocity = false};
   settings.choice("_class_name", {"DDPMScheduler", "DDIMScheduler"});
+  config.clip_range = settings.number("clip_sample_range", 1, 1e-6, 1e6);
   read_process(config, settings);
   settings.require_default("trained_betas", "");
   settings.require_default("thresholding", "false");
   settings.require_default("rescale_betas_zero_snr", "false");
   settings.require_default("set_alpha_to_one", "true");
-  config.clip_range = settings.number("clip_sample_range", 1, 1e-6, 1e6);
-  if (!settings.flag("clip_sample", true)) config.clip_range = 0;
   config.trailing = settings.choice("timestep_spacing", {"leading", "trailing"}) == "trailing";
   config.steps_offset = settings.integer("steps_offset", 0, 0, 1);
   config.variance = settings.choice(
