@@ -8,9 +8,16 @@ set(HALOTILE_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or 
 
 include(cmake/settings.cmake)
 include(cmake/library.cmake)
+include(cmake/cuda.cmake)
 
+add_custom_target(programs DEPENDS halotile)  # what plain make builds
 if(HALOTILE_TRAINER)
   add_subdirectory(train)
+  add_dependencies(programs halotile_program)
+endif()
+if(CUDA_MAJOR EQUAL 13 AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64" AND NOT HALOTILE_SANITIZE)
+  add_subdirectory(tests/gpusim)
+  add_dependencies(programs gpusim)
 endif()
 if(HALOTILE_TESTS)
   enable_testing()

@@ -11,6 +11,7 @@ INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
 # Each may use those before it. "halotile" is include/halotile.
 LIBRARY = ["halotile", "runtime", "kernels", "comm", "capi"]
 TRAINER = ["base", "files", "device", "data", "model", "diffusion", "run", "main.cpp"]
+SIMULATOR = ["base", "ptx", "memory", "machine", "isa", "runtime", "main.cpp"]
 CLIENTS = ["train", "tests", "bench"]
 
 
@@ -19,13 +20,18 @@ def may_include(source: list[str], target: list[str]) -> bool:
         return target[0] in LIBRARY[: LIBRARY.index(source[0]) + 1]
     if source[0] == target[0] == "train":
         return target[1] in TRAINER[: TRAINER.index(source[1]) + 1]
+    if source[:2] == ["tests", "gpusim"] and source[2] in SIMULATOR:
+        below = SIMULATOR[: SIMULATOR.index(source[2]) + 1]
+        return target == ["cuda_calls.inc"] or (target[:2] == source[:2] and target[2] in below)
+    if source[:2] == ["tests", "gpusim"]:  # the programs that test it
+        return len(target) == 1 or (target[:2] == source[:2] and target[2] not in SIMULATOR)
     return target[0] in ("halotile", source[0])
 
 
 def violations() -> Iterator[str]:
     for folder in ["include", *LIBRARY[1:], *CLIENTS]:
         for path in sorted((ROOT / folder).rglob("*")):
-            if path.suffix not in (".h", ".hpp", ".c", ".cpp"):
+            if path.suffix not in (".h", ".hpp", ".c", ".cpp", ".cu", ".cuh"):
                 continue
             name = path.relative_to(ROOT).as_posix()
             for target in INCLUDE.findall(path.read_text()):

@@ -1,0 +1,28 @@
+// What a launch did, counted for --counters.
+#pragma once
+
+#include <array>
+#include <map>
+
+#include "tests/gpusim/base/bits.hpp"
+
+namespace gpusim {
+
+using Addresses = std::array<uint64_t, kLanes>;
+
+struct Counters {
+  struct Traffic {
+    uint64_t bytes = 0, sectors = 0;
+  };
+  Traffic read, written;
+  uint64_t blocks = 0, instructions = 0, matrix_instructions = 0, multiply_adds = 0;
+  std::map<uint32_t, uint64_t> bank_conflicts;  // by statement
+
+  // One instruction's accesses, of `bytes` a lane.
+  void count_global(const Addresses& at, Mask lanes, uint32_t bytes, bool writes);
+  void count_shared(const Addresses& at, Mask lanes, uint32_t bytes, uint32_t statement);
+};
+
+constexpr uint64_t kSectorBytes = 32;
+
+}  // namespace gpusim
