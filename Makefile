@@ -8,7 +8,7 @@ PYTHON ?= python3
 VENV := .venv
 PACKAGES := scripts/install-packages.sh
 SOURCE_FOLDERS := include runtime kernels comm capi train tests bench
-C_FILES = $(shell find $(SOURCE_FOLDERS) -name '*.[ch]' -o -name '*.[ch]pp')
+C_FILES = $(shell find $(SOURCE_FOLDERS) -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu*')
 
 # $(call compile,FOLDER,CMAKE OPTIONS,TARGETS)
 define compile
@@ -25,7 +25,7 @@ PYTEST = HALOTILE_BUILD=$(1) $(VENV)/bin/python -m pytest
 
 all:
 	@$(PACKAGES) --report build
-	$(call compile,$(BUILD),,halotile_program)
+	$(call compile,$(BUILD),,programs)
 
 demo:
 	@$(PACKAGES) build demo
@@ -40,6 +40,7 @@ reference:
 		$(PYTHON) -m venv $(VENV) && \
 		$(VENV)/bin/python -m pip install --quiet -r requirements.txt && \
 		cp requirements.txt $(VENV)/; }
+	@scripts/install-cuda.sh
 
 test-build: reference
 	$(call compile,$(BUILD),-DHALOTILE_TESTS=ON,all)
@@ -53,6 +54,7 @@ test: test-build
 	$(call PYTEST,$(BUILD)) -m 'not full'
 
 test-full: test test-asan test-tsan
+	$(call compile,$(BUILD),,gpusim_slow_programs)
 	$(CTEST) $(BUILD) -L full
 	$(call PYTEST,$(BUILD)) -m full
 	$(VENV)/bin/python tests/mutation/delete_waits.py
@@ -66,7 +68,7 @@ test-asan test-tsan: test-%: reference
 
 bench: reference
 	@$(PACKAGES) bench
-	$(call compile,$(BUILD),-DHALOTILE_BENCHMARKS=ON,halotile_program kernel_bench)
+	$(call compile,$(BUILD),-DHALOTILE_TESTS=ON -DHALOTILE_BENCHMARKS=ON,all gpusim_slow_programs)
 	$(VENV)/bin/python -m bench.compare --build $(BUILD) $(ARGS)
 
 lint: reference

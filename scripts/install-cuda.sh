@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# Puts what the GPU tests need into .venv, from NVIDIA's Python packages: CUTLASS's headers, and
+# CUDA 13's compiler if the machine has none. No GPU or driver is needed.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+# provide FOLDER PINS...
+provide() {
+  local folder=.venv/$1
+  shift
+  [[ $(cat "$folder/pins" 2>/dev/null) != "$*" ]] || return 0
+  echo "Installing into $folder: $*"
+  rm -rf "$folder"
+  .venv/bin/python -m pip install --quiet --no-deps --target "$folder" "$@"
+  echo "$*" >"$folder/pins"
+}
+
+provide cutlass nvidia-cutlass==4.2.0.0
+if [[ $(PATH=$PATH:/usr/local/cuda/bin nvcc --version 2>/dev/null) != *"release 13."* ]]; then
+  provide cuda nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-crt==13.0.88 \
+    nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85
+fi

@@ -1,0 +1,86 @@
+"""Deletes barriers, waits and fences from the PTX inside a binary, one at a time."""
+
+import os
+import re
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+# What is left of a statement that matches. It is never longer, so nothing in the binary moves.
+REWRITES = [
+    (r"mbarrier\.(?:try|test)_wait\S*\s+([%\w]+).*", r"setp.eq.b32 \1,0,0"),
+    (r"(ld|st|atom|red)\.(?:acquire|release|acq_rel)(.*)", r"\1.relaxed\2"),
+    (r"(?:bar|barrier|fence|membar|mbarrier\.arrive)\b.*", ""),
+    (r"(?:cp\.async(?:\.bulk)?|wgmma)\.(?:fence|commit_group|wait_group|wait_all).*", ""),
+]
+SEEDS = range(4)
+
+
+@dataclass
+class Mutant:
+    symbol: str
+    offset: int
+    code: str
+    line: str
+    replacement: str
+    cases: list = field(default_factory=list)  # those that run the statement
+
+    @property
+    def opcode(self):
+        return next(word for word in self.code.split() if not word.startswith("@"))
+
+    def __str__(self):
+        return f"{self.code} at {self.line} in {self.symbol[:120]}"
+
+
+def rewrite(code):
+    guard, statement = re.fullmatch(r"(@\S+\s+)?(.*)", code, re.DOTALL).groups("")
+    for pattern, replacement in REWRITES:
+        if match := re.fullmatch(pattern, statement, re.DOTALL):
+            text = guard + match.expand(replacement) if replacement else ""
+            return text.ljust(len(code))
+    return None
+
+
+def find(coverage_by_case):
+    """A mutant for each statement that some case runs. Cases come quickest first."""
+    found = {}
+    for case, launches in coverage_by_case.items():
+        for launch in launches:
+            for statement in launch["statements"]:
+                if replacement := rewrite(statement["code"]):
+                    mutant = Mutant(launch["symbol"], **statement, replacement=replacement)
+                    found.setdefault((mutant.symbol, mutant.offset), mutant).cases.append(case)
+    return list(found.values())
+
+
+def apply(binary, mutant):
+    start = binary.index(f".entry {mutant.symbol}(".encode()) + len(".entry ") + mutant.offset
+    end = start + len(mutant.replacement)
+    assert binary[start:end].decode() == mutant.code
+    return binary[:start] + mutant.replacement.encode() + binary[end:]
+
+
+def survivors(path, mutants, run_case):
+    """`run_case(changed_copy, case, seed)` runs the simulator, and returns its result."""
+    binary = path.read_bytes()
+
+    def survives(mutant):
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Path(folder) / path.name
+            copy.write_bytes(apply(binary, mutant))
+            copy.chmod(0o755)
+            for seed in SEEDS:
+                for case in mutant.cases:
+                    result = run_case(copy, case, seed)
+                    # A mutant that cannot be read, or that crashes the simulator, proves nothing.
+                    assert "unsupported" not in result.stderr, f"{mutant}: {result.stderr}"
+                    assert result.returncode in (0, 1, 70), f"{mutant}: {result.stderr}"
+                    if result.returncode != 0:
+                        return False
+        return True
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        fates = list(pool.map(survives, mutants))
+    return [mutant for mutant, survived in zip(mutants, fates, strict=True) if survived]
