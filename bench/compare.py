@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from bench import torch_ops
+from bench import simulator, torch_ops
 from bench.processes import KEEP_FREED_MEMORY, output_of, peak_mib
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -121,14 +121,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=ROOT / "build")
     parser.add_argument(
-        "--only", default="", help="'step', or a regular expression for kernel rows"
+        "--only", default="", help="'step', 'simulator', or a regular expression for kernel rows"
     )
     arguments = parser.parse_args()
     print(describe_machine())
     if arguments.only in ("", "step"):
         with tempfile.TemporaryDirectory() as scratch:
             compare_steps(arguments.build, Path(scratch))
-    if arguments.only != "step":
+    if arguments.only in ("", "simulator"):
+        print_header("Simulator, million multiply-adds/s", "Default", "With --exact")
+        for row in simulator.rows(arguments.build):
+            print_row(*row)
+    if arguments.only not in ("step", "simulator"):
         compare_kernels(arguments.build, arguments.only)
 
 
