@@ -1,6 +1,7 @@
 // Capturing a stream's work, and replaying it.
 #include <algorithm>
 
+#include "tests/gpusim/runtime/handles.hpp"
 #include "tests/gpusim/runtime/stream.hpp"
 
 using namespace gpusim;
@@ -15,6 +16,10 @@ struct CUgraphExec_st {
 };
 
 namespace {
+
+// Both outlive exit handlers.
+auto& graphs = *new Handles<CUgraph_st>("a graph");
+auto& replays = *new Handles<CUgraphExec_st>("an instantiated graph");
 
 bool all_lead_to(const Graph& graph, const std::set<size_t>& ends) {
   std::vector<bool> leads(graph.size());
@@ -59,14 +64,14 @@ cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* graph) {
     capture->ended = true;
     require(!capture->spoilt, cudaErrorStreamCaptureInvalidated);
     require(joined, cudaErrorStreamCaptureUnjoined);
-    *graph = new CUgraph_st{std::move(capture->graph)};
+    *graph = graphs.make({std::move(capture->graph)});
   });
 }
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* replay, cudaGraph_t graph, unsigned long long) {
   return call([&] {
     require(graph != nullptr);
-    *replay = new CUgraphExec_st{graph->nodes};
+    *replay = replays.make({graphs.find(graph).nodes});
   });
 }
 
@@ -75,7 +80,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t replay, cudaStream_t handle) {
     require(replay != nullptr);
     CUstream_st& stream = find_stream(handle);
     if (stream.capture) stream.refuse(cudaErrorStreamCaptureUnsupported);
-    stream.submit(nullptr, {replay->last_replay});
+    stream.submit(nullptr, {replays.find(replay).last_replay});
     Works works;
     for (const Node& node : replay->nodes) {
       Works after{stream.last};
@@ -89,9 +94,15 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t replay, cudaStream_t handle) {
 }
 
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
-  return call([&] { delete graph; });
+  return call([&] {
+    require(graph != nullptr);
+    graphs.destroy(graph) = {};
+  });
 }
 
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t replay) {
-  return call([&] { delete replay; });
+  return call([&] {
+    require(replay != nullptr);
+    replays.destroy(replay) = {};
+  });
 }

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <array>
 
+#include "tests/gpusim/runtime/handles.hpp"
+
 struct CUevent_st {
   int device;
   bool is_timed;
@@ -15,27 +17,22 @@ struct CUevent_st {
 namespace gpusim {
 namespace {
 
-// Both outlive exit handlers.
-auto& all_streams = *new std::vector<std::unique_ptr<CUstream_st>>;
-auto& all_events = *new std::set<CUevent_st*>;
+// These outlive exit handlers.
+auto& all_streams = *new std::vector<CUstream_st*>;
+auto& stream_handles = *new Handles<CUstream_st>("a stream");
+auto& events = *new Handles<CUevent_st>("an event");
 
 CUstream_st* make_stream(bool is_legacy, bool waits_for_legacy) {
   static uint64_t lanes = 0;
   std::erase_if(all_streams,
                 [](const auto& s) { return s->destroyed && (!s->last || s->last->done); });
-  all_streams.push_back(std::make_unique<CUstream_st>(
-      CUstream_st{current_device(), ++lanes, is_legacy, waits_for_legacy}));
-  return all_streams.back().get();
-}
-
-CUevent_st& find_event(cudaEvent_t handle) {
-  if (!all_events.contains(handle)) stop("stale handle: an event that is destroyed, or never was");
-  return *handle;
+  return all_streams.emplace_back(
+      stream_handles.make({current_device(), ++lanes, is_legacy, waits_for_legacy}));
 }
 
 // One that the host may ask about.
 CUevent_st& find_uncaptured_event(cudaEvent_t handle) {
-  CUevent_st& event = find_event(handle);
+  CUevent_st& event = events.find(handle);
   if (event.capture) event.capture->spoilt = true;
   require(!event.capture, cudaErrorCapturedEvent);
   return event;
@@ -43,7 +40,7 @@ CUevent_st& find_uncaptured_event(cudaEvent_t handle) {
 
 }  // namespace
 
-const std::vector<std::unique_ptr<CUstream_st>>& streams() { return all_streams; }
+const std::vector<CUstream_st*>& streams() { return all_streams; }
 
 CUstream_st& find_stream(cudaStream_t handle) {
   static std::array<CUstream_st*, kMaxGpus> legacy{};
@@ -53,10 +50,7 @@ CUstream_st& find_stream(cudaStream_t handle) {
     CUstream_st*& stream = (is_legacy ? legacy : per_thread)[current_device()];
     return *(stream != nullptr ? stream : stream = make_stream(is_legacy, true));
   }
-  if (std::ranges::none_of(all_streams,
-                           [&](const auto& s) { return s.get() == handle && !s->destroyed; }))
-    stop("stale handle: a stream that is destroyed, or never was");
-  return *handle;
+  return stream_handles.find(handle);
 }
 
 void require_no_strict_capture() {
@@ -128,7 +122,7 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, i
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   return call([&] {
     require(&find_stream(stream) == stream, cudaErrorInvalidResourceHandle);
-    stream->destroyed = true;
+    stream_handles.destroy(stream).destroyed = true;
   });
 }
 
@@ -152,7 +146,7 @@ cudaError_t cudaStreamQuery(cudaStream_t handle) {
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream_handle, cudaEvent_t event_handle, unsigned) {
   return call([&] {
     CUstream_st& stream = find_stream(stream_handle);
-    const CUevent_st& event = find_event(event_handle);
+    const CUevent_st& event = events.find(event_handle);
     if (!event.capture) {
       if (stream.capture && event.recorded) stream.refuse(cudaErrorStreamCaptureIsolation);
       return stream.submit(nullptr, {event.recorded});
@@ -172,24 +166,20 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void*
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
   return call([&] {
-    all_events.insert(*event =
-                          new CUevent_st{current_device(), (flags & cudaEventDisableTiming) == 0});
+    *event = events.make({current_device(), (flags & cudaEventDisableTiming) == 0});
   });
 }
 
 cudaError_t cudaEventCreate(cudaEvent_t* event) { return cudaEventCreateWithFlags(event, 0); }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
-  return call([&] {
-    all_events.erase(&find_event(event));
-    delete event;
-  });
+  return call([&] { events.destroy(event) = {}; });
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event_handle, cudaStream_t stream_handle) {
   return call([&] {
     CUstream_st& stream = find_stream(stream_handle);
-    CUevent_st& event = find_event(event_handle);
+    CUevent_st& event = events.find(event_handle);
     if (event.device != stream.device)
       stop(text("wrong device: an event of GPU ", event.device, " is recorded on a stream of GPU ",
                 stream.device));
@@ -215,6 +205,9 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 // There is no clock. The time is NaN, which cannot pass for a measurement.
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
   return call([&] {
+    if (events.find(start).device != events.find(end).device)
+      stop(text("wrong device: the time between an event of GPU ", start->device,
+                " and one of GPU ", end->device));
     for (cudaEvent_t event : {start, end}) {
       require(find_uncaptured_event(event).is_timed && event->recorded,
               cudaErrorInvalidResourceHandle);

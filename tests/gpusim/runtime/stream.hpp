@@ -27,7 +27,7 @@ struct Capture {
 // The stream that a handle names, the default ones included.
 CUstream_st& find_stream(cudaStream_t handle);
 // All that exist, and those destroyed with work still queued.
-const std::vector<std::unique_ptr<CUstream_st>>& streams();
+const std::vector<CUstream_st*>& streams();
 
 // For calls that wait or allocate, which a capture in progress may forbid.
 void require_no_strict_capture();
