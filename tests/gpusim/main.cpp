@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
+#include <charconv>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -26,33 +27,55 @@ std::string start_file(const std::string& option, const std::string& path) {
   return fs::absolute(path);
 }
 
+// CLI11 alone reads 010 as octal, and wraps what does not fit.
+template <class Number>
+CLI::Validator decimal(bool has_unit = false) {
+  const auto rewrite = [=](std::string& word) -> std::string {
+    Number number = 0;
+    const auto [rest, error] = std::from_chars(word.data(), word.data() + word.size(), number);
+    if (error == std::errc::result_out_of_range) return word + " is too large";
+    if (error != std::errc() || (*rest != '\0' && !has_unit))
+      return word + " is not a whole number" + (std::is_signed_v<Number> ? "" : " of 0 or more");
+    word = std::to_string(number) + rest;
+    return "";
+  };
+  return {rewrite, ""};
+}
+
 int start(int argc, char** argv) {
   std::map<std::string, size_t> architectures;
   for (const auto& each : kArchitectures) architectures[each.name] = &each - kArchitectures;
   std::string arch = "sm_90a", counters, coverage;
   int gpus = 1, multiprocessors = 0;
   uint64_t seed = 0, memory = 0, blocks_over = 1024;
+  uint64_t max_polls = 5000, max_instructions = 100'000'000;
   bool exact = false, dry = false;
   std::vector<int64_t> blocks;
 
   CLI::App app("Runs a CUDA program on simulated GPUs, and stops it at its first fault.", "gpusim");
   app.option_defaults()->always_capture_default();
-  app.add_option("--gpus", gpus, "How many")->check(CLI::Range(1, gpusim::kMaxGpus));
+  const auto add_number = [&]<class Number>(const char* name, Number& value, const char* help) {
+    return app.add_option(name, value, help)->transform(decimal<Number>());
+  };
+  add_number("--gpus", gpus, "How many")->check(CLI::Range(1, gpusim::kMaxGpus));
   app.add_option("--arch", arch, "Of which architecture")->check(CLI::IsMember(architectures));
   app.add_flag("--exact", exact, "Round as the H100's tensor cores do; slower");
-  app.add_option("--seed", seed, "For the order of streams, blocks and warps")
-      ->check(CLI::NonNegativeNumber);
+  add_number("--seed", seed, "For the order of streams, blocks and warps");
   app.add_option("--memory", memory, "Of each GPU, such as 24GiB; 0 is the real card's")
-      ->transform(CLI::AsSizeValue(true));
-  app.add_option("--sms", multiprocessors, "Multiprocessors; 0 is the real card's")
+      ->transform(CLI::AsSizeValue(true))
+      ->transform(decimal<uint64_t>(true));  // which runs first
+  add_number("--sms", multiprocessors, "Multiprocessors; 0 is the real card's")
       ->check(CLI::Range(0, 1024));
   app.add_flag("--dry", dry, "Check launches and count memory, but run no kernel");
   app.add_option("--blocks", blocks, "Run only these blocks of a large launch; -1 is the last")
+      ->transform(decimal<int64_t>())
       ->delimiter(',')
       ->allow_extra_args(false)
       ->default_str("");
-  app.add_option("--blocks-over", blocks_over, "A launch is large above this many blocks")
-      ->check(CLI::NonNegativeNumber);
+  add_number("--blocks-over", blocks_over, "A launch is large above this many blocks");
+  add_number("--max-polls", max_polls, "Rounds of polling with no change that make a deadlock");
+  add_number("--max-instructions", max_instructions,
+             "Instructions with no warp's exit that make an endless loop");
   app.add_option("--counters", counters, "Write a line of JSON for each launch to this file");
   app.add_option("--coverage", coverage, "Write the PTX statements that ran to this file");
   app.footer(
@@ -63,12 +86,13 @@ int start(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageStatus;
   }
-  char** command = argv + argc - app.remaining().size();
+  // An unknown option is left over too, ahead of the program.
+  const std::vector<std::string> rest = app.remaining();
+  if (!rest.empty() && rest[0].starts_with('-') && rest[0] != "--")
+    throw std::invalid_argument("there is no option " + rest[0] + "; see gpusim --help");
+  char** command = argv + argc - rest.size();
   if (*command != nullptr && std::strcmp(*command, "--") == 0) ++command;
   if (*command == nullptr) throw std::invalid_argument("no program is given; see gpusim --help");
-  if (**command == '-')
-    throw std::invalid_argument(std::string("there is no option ") + *command +
-                                "; see gpusim --help");
 
   const gpusim::Architecture& chosen = kArchitectures[architectures.at(arch)];
   std::string block_list;
@@ -82,6 +106,8 @@ int start(int argc, char** argv) {
   pass("GPUSIM_DRY", dry ? 1 : 0);
   pass("GPUSIM_BLOCKS", block_list);
   pass("GPUSIM_BLOCKS_OVER", blocks_over);
+  pass("GPUSIM_MAX_POLLS", max_polls);
+  pass("GPUSIM_MAX_INSTRUCTIONS", max_instructions);
   pass("GPUSIM_COUNTERS", start_file("--counters", counters));
   pass("GPUSIM_COVERAGE", start_file("--coverage", coverage));
 

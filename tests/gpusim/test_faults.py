@@ -8,7 +8,7 @@ from simulator import FAULT, HERE, needs_programs, passes, program, run
 pytestmark = needs_programs
 
 SEEDS = range(4)
-SMALL = {"gpus": 2, "sms": 2}
+SMALL = {"gpus": 2, "sms": 2, "max_polls": 500, "max_instructions": 1_000_000}
 
 IN_KERNELS = [
     ("ampere", "past_the_end", "out of range: 4 bytes at byte 400 of an allocation of 400 bytes"),
@@ -17,21 +17,30 @@ IN_KERNELS = [
     ("ampere", "misaligned", "misaligned: .* multiple of 16 is byte 4"),
     ("ampere", "unwritten_global", "unwritten memory: a read of byte 15 "),
     ("ampere", "unwritten_shared", "unwritten memory: a read of byte 124 "),
+    ("ampere", "unwritten_local", "unwritten memory: a read of byte 16 of the thread's memory"),
     ("ampere", "between_warps", "race in shared memory|unwritten memory"),
     ("ampere", "between_lanes", "race in shared memory"),
     ("ampere", "between_blocks", "race in global memory"),
     ("ampere", "relaxed_read", "race in global memory"),
     ("ampere", "relaxed_write", "race in global memory"),
     ("ampere", "no_fence", "race in global memory"),
+    ("ampere", "own_atomic_last", "race in global memory: a read"),
+    ("ampere", "unfenced_sum", "race in global memory: a read"),
+    ("ampere", "unfenced_clear", "race in global memory: a write"),
     ("ampere", "no_copy_wait", "race in shared memory(?s:.*)in flight"),
     ("ampere", "no_end", "copy in flight"),
     ("ampere", "two_barriers", "divergent barrier: other warps wait at another"),
     ("ampere", "half_a_warp", "divergent barrier: lanes"),
     ("ampere", "outside_mask", "divergent barrier: the lane is not in its own mask"),
     ("ampere", "too_few_arrive", "deadlock"),
-    ("ampere", "crowd", "deadlock: .* 16 blocks fill the device, so the other 1 cannot start"),
+    ("ampere", "crowd", r"deadlock.*\n  16 blocks fill the device, so the other 1 cannot start"),
+    ("ampere", "long_poll", "deadlock: .* --max-polls"),
+    ("ampere", "busy_wait", "endless loop: .* --max-instructions"),
+    ("ampere", "plain_wait", "endless loop"),
     ("ampere", "peer_pointer", "wrong device: a kernel on GPU 1 accesses .* on GPU 0"),
     ("ampere", "unknown_instruction", "unsupported: .* pmevent"),
+    ("ampere", "call", "unsupported: a call of the device function vprintf"),
+    ("ampere", "address_in_variable", "unsupported: the variable second"),
     ("hopper", "no_proxy_fence", "missing proxy fence"),
     ("hopper", "no_store_wait", "copy in flight"),
     ("hopper", "no_retry", "race in shared memory(?s:.*)in flight"),
@@ -47,10 +56,15 @@ ON_THE_HOST = [
     ("host_access", "host access to device memory: byte 0 of an allocation of 4 bytes on GPU 0"),
     ("foreign_stream", "wrong device: a launch on GPU 1 is given a stream of GPU 0"),
     ("foreign_event", "wrong device: an event of GPU 0 is recorded on a stream of GPU 1"),
-    ("destroyed_stream", "stale handle"),
+    ("foreign_time", "wrong device: the time between an event of GPU 0 and one of GPU 1"),
+    ("destroyed_stream", "stale handle: a stream"),
+    ("destroyed_event", "stale handle: an event"),
+    ("destroyed_graph", "stale handle: a graph"),
+    ("destroyed_replay", "stale handle: an instantiated graph"),
     ("freed_too_early", "out of range: .* a freed allocation"),
     ("long_copy", "out of range: a copy of 5 bytes"),
     ("unknown_call", "unsupported: the simulator lacks the call cudaMallocManaged"),
+    ("address_in_symbol", "unsupported: the variable pointer"),
 ]
 
 

@@ -67,12 +67,49 @@ def test_a_dry_run_checks_launches():
     assert run(SIZES, "limits", dry=True).stdout == passes(SIZES, "limits")
 
 
+@pytest.mark.parametrize(
+    ("example", "words"),
+    [
+        ("host_argument", "neither device memory nor pinned"),
+        ("host_member", "neither device memory nor pinned"),
+        ("stray_argument", "byte 20 of an allocation of 16 bytes"),
+    ],
+)
+def test_a_dry_run_checks_pointers(example, words):
+    passes(SIZES, example)
+    assert run(SIZES, example, dry=True).returncode == 0
+    wrong = run(SIZES, example, "broken", dry=True)
+    assert wrong.returncode == FAULT
+    assert words in wrong.stderr
+
+
+def test_a_dry_run_reuses_what_a_stream_has_freed():
+    assert f"held at most {1 << 30} of" in run(SIZES, "reuse_in_stream", dry=True).stderr
+
+
 def test_chosen_blocks_reach_offsets_past_two_to_the_31():
     result, [launch] = records("counters", SIZES, "large_tensor", blocks="0,-1")
     assert (result.returncode, launch["grid"][0], launch["blocks_run"]) == (0, 2**21 + 4, 2)
     wrapped = run(SIZES, "large_tensor", "broken", blocks="0,-1")
     assert wrapped.returncode == FAULT
     assert "out of range" in wrapped.stderr
+
+
+@pytest.mark.parametrize("block", [2**21 + 4, -(2**21) - 5])
+def test_chosen_blocks_must_include_one_of_the_launch(block):
+    result = run(SIZES, "large_tensor", blocks=block)
+    assert result.returncode == FAULT
+    assert f"--blocks names none of the {2**21 + 4} blocks" in result.stderr
+
+
+def test_a_long_polling_loop_can_be_allowed():
+    passes(program("examples/ampere"), "long_poll", "broken", max_polls=20000)
+
+
+def test_numbers_are_decimal():
+    names = ["GPUSIM_SEED", "GPUSIM_GPUS", "GPUSIM_MEMORY", "GPUSIM_BLOCKS"]
+    output = passes("printenv", *names, seed="010", gpus="010", memory="010KiB", blocks="010,-010")
+    assert output.split() == ["10", "10", "10240", "10", "-10"]
 
 
 def test_small_launches_run_whole_beside_chosen_blocks():
@@ -92,6 +129,12 @@ def test_the_program_gets_its_own_arguments_and_gives_its_status():
         (["--gpus", "0", "true"], "--gpus"),
         (["--memory", "much", "true"], "--memory"),
         (["--exakt", "true"], "no option --exakt"),
+        (["--exakt", "--dry", "true"], "no option --exakt"),
+        (["--exakt", "--gpus", "2", "true"], "no option --exakt"),
+        (["--memory", "-1", "true"], "--memory: -1 is not a whole number of 0 or more"),
+        (["--seed", "-1", "true"], "--seed: -1 is not a whole number of 0 or more"),
+        (["--seed", str(2**64), "true"], "is too large"),
+        (["--blocks", "0x10", "true"], "--blocks: 0x10 is not a whole number"),
         (["--counters", "/no/such/folder/file", "true"], "cannot write /no/such/folder/file"),
         (["./no-such-program"], "cannot run ./no-such-program"),
     ],

@@ -24,6 +24,8 @@ Settings read_settings() {
                   .exact = number("GPUSIM_EXACT") != 0,
                   .dry = number("GPUSIM_DRY") != 0,
                   .blocks_over = number("GPUSIM_BLOCKS_OVER"),
+                  .max_polls = number("GPUSIM_MAX_POLLS"),
+                  .max_instructions = number("GPUSIM_MAX_INSTRUCTIONS"),
                   .counters_file = variable("GPUSIM_COUNTERS"),
                   .coverage_file = variable("GPUSIM_COVERAGE")};
   chosen.arch.multiprocessors = static_cast<int>(number("GPUSIM_SMS"));

@@ -38,6 +38,7 @@ struct Settings {
   // Of a launch with more than `blocks_over` blocks, only these run; -1 is the last.
   std::vector<int64_t> blocks;
   uint64_t blocks_over;
+  uint64_t max_polls, max_instructions;  // before a kernel is taken to be stuck
   std::string counters_file, coverage_file;
 };
 

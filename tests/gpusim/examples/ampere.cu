@@ -28,6 +28,12 @@ __global__ void read_shared(int* out, int writers) {
   out[threadIdx.x] = values[31 - threadIdx.x];  // Planted: unwritten_shared
 }
 
+__global__ void read_local(int* out, int written, int at) {
+  int values[16];
+  for (int i = 0; i < written; ++i) values[i] = out[i];
+  *out = values[at];  // Planted: unwritten_local
+}
+
 // Whichever side comes second is reported, so both are on one line.
 #define EXCHANGE(meet) (values[threadIdx.x] = threadIdx.x, meet, values[threadIdx.x ^ distance])
 
@@ -61,6 +67,25 @@ __global__ void add_between_fences(float* sum, int* turn, bool fences) {
   atomicAdd(turn, 1);
 }
 
+// The reader made the last of the atomic writes itself.
+__global__ void count_lanes(int* count, int* out, bool meets) {
+  atomicAdd(count, 1);
+  if (meets) __syncwarp();
+  if (threadIdx.x == 31) *out = *count;  // Planted: own_atomic_last
+}
+
+// The last block takes the sum and resets the tickets. Its own lanes must not hide other blocks.
+__global__ void sum_blocks(int* sum, int* tickets, int* out, bool fences, bool clears) {
+  atomicAdd(sum, 1);
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  if (fences) __threadfence();
+  if (atomicAdd(tickets, 1) != gridDim.x - 1) return;
+  __threadfence();
+  *tickets = 0;
+  clears ? * sum = 0 : * out = *sum;  // Planted: unfenced_sum, unfenced_clear
+}
+
 __global__ void copy_async(int* out, const int* in, bool waits, bool reads) {
   __shared__ int values[32];
   const uint32_t to = shared_address(&values[threadIdx.x]);
@@ -91,12 +116,37 @@ __global__ void meet_whole_grid(int* arrived) {
   while (Flag(*arrived).load(cuda::memory_order_acquire) < gridDim.x) continue;  // Planted: crowd
 }
 
+__global__ void count_while_waiting(int* arrived, int* rounds, int awaited) {
+  atomicAdd(arrived, 1);
+  while (atomicAdd(arrived, 0) < awaited) atomicAdd(rounds, 1);  // Planted: busy_wait
+}
+
+__global__ void wait_without_atomics(const int* flag, int awaited) {
+  while (__ldcg(flag) != awaited) asm volatile("" ::: "memory");  // Planted: plain_wait
+}
+
+__global__ void poll_and_give_up(const volatile int* flag, int rounds) {
+  for (int i = 0; i < rounds && *flag == 0; ++i) continue;  // Planted: long_poll
+}
+
 __global__ void trap_if(bool broken) {
   if (broken) asm volatile("trap;");  // Planted: trap
 }
 
 __global__ void run_unknown(bool broken) {
   if (broken) asm volatile("pmevent 1;");  // Planted: unknown_instruction
+}
+
+__global__ void print_if(bool broken) {
+  if (broken) printf("%d\n", threadIdx.x);  // Planted: call
+}
+
+__device__ int table[2] = {1, 2};
+__device__ int* second = table + 1;
+
+template <bool kFollowsPointer>
+__global__ void read_second(int* out) {
+  *out = kFollowsPointer ? *second : table[1];  // Planted: address_in_variable
 }
 
 constexpr auto kRelaxed = cuda::memory_order_relaxed, kAcquire = cuda::memory_order_acquire,
@@ -106,6 +156,11 @@ void take_turns(void (*kernel)(float*, int*)) {
   float* sum = zeros<float>(1);
   kernel<<<9, 1>>>(sum, zeros(1));
   CHECK(fetch(sum) != 9);
+}
+
+template <bool kClears>
+void run_sum(bool broken) {
+  sum_blocks<<<8, 64>>>(zeros(1), zeros(1), zeros(1), !broken, kClears);
 }
 
 void use_after_free(bool broken) {
@@ -143,6 +198,7 @@ const Examples kExamples{
        copy_wide<<<1, 1>>>(unwritten<int4>(1), from);
      }},
     {"unwritten_shared", [](bool broken) { read_shared<<<1, 32>>>(unwritten(32), 32 - broken); }},
+    {"unwritten_local", [](bool broken) { read_local<<<1, 1>>>(zeros(16), 5 - broken, 4); }},
     {"between_warps", [](bool broken) { swap_between_warps<<<1, 64>>>(zeros(64), 32, broken); }},
     {"between_lanes", [](bool broken) { swap_between_lanes<<<1, 32>>>(zeros(32), 1, broken); }},
     {"between_blocks", [](bool broken) { store_by_block<<<2, 1>>>(unwritten(2), !broken); }},
@@ -156,6 +212,9 @@ const Examples kExamples{
      }},
     {"no_fence",
      [](bool broken) { add_between_fences<<<9, 1>>>(zeros<float>(1), zeros(1), !broken); }},
+    {"own_atomic_last", [](bool broken) { count_lanes<<<1, 32>>>(zeros(1), zeros(1), !broken); }},
+    {"unfenced_sum", run_sum<false>},
+    {"unfenced_clear", run_sum<true>},
     {"no_copy_wait",
      [](bool broken) { copy_async<<<1, 32>>>(zeros(32), zeros(1), !broken, true); }},
     {"no_end", [](bool broken) { copy_async<<<1, 32>>>(zeros(32), zeros(1), !broken, false); }},
@@ -164,9 +223,16 @@ const Examples kExamples{
     {"outside_mask", [](bool broken) { shuffle<<<1, 32>>>(zeros(32), broken ? 0xffff : ~0U); }},
     {"too_few_arrive", [](bool broken) { count_threads<<<1, 64>>>(broken ? 96 : 64); }},
     {"crowd", crowd},
+    {"busy_wait",
+     [](bool broken) { count_while_waiting<<<8, 1>>>(zeros(1), zeros(1), 8 + broken); }},
+    {"plain_wait", [](bool broken) { wait_without_atomics<<<1, 1>>>(zeros(1), broken); }},
+    {"long_poll", [](bool broken) { poll_and_give_up<<<1, 1>>>(zeros(1), broken ? 20000 : 400); }},
     {"peer_pointer", use_peer},
     {"trap", [](bool broken) { trap_if<<<1, 1>>>(broken); }},
     {"unknown_instruction", [](bool broken) { run_unknown<<<1, 1>>>(broken); }},
+    {"call", [](bool broken) { print_if<<<1, 1>>>(broken); }},
+    {"address_in_variable",
+     [](bool broken) { (broken ? read_second<true> : read_second<false>)<<<1, 1>>>(zeros(1)); }},
 };
 
 int main(int argc, char** argv) { return run_example(argc, argv, kExamples); }

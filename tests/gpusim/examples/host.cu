@@ -108,10 +108,55 @@ void foreign_event(bool broken) {
   CHECK(cudaEventRecord(event, make_stream()));
 }
 
-void destroyed_stream(bool broken) {
+void foreign_time(bool broken) {
+  cudaEvent_t events[2];
+  for (cudaEvent_t& event : events) {
+    CHECK(cudaEventCreate(&event));
+    CHECK(cudaEventRecord(event));
+    CHECK(cudaEventSynchronize(event));
+    CHECK(cudaSetDevice(broken));
+  }
+  float time;
+  CHECK(cudaEventElapsedTime(&time, events[0], events[1]));
+}
+
+// A newer handle must not take the place of the destroyed one.
+template <class Handle>
+Handle outlive(Handle (*make)(), cudaError_t (*destroy)(Handle), bool broken) {
+  const Handle handle = make();
+  if (broken) CHECK(destroy(handle));
+  make();
+  return handle;
+}
+
+cudaGraph_t make_graph() {
   const cudaStream_t stream = make_stream();
-  if (broken) CHECK(cudaStreamDestroy(stream));
-  CHECK(cudaStreamSynchronize(stream));
+  cudaGraph_t graph;
+  CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+  CHECK(cudaStreamEndCapture(stream, &graph));
+  return graph;
+}
+
+cudaGraphExec_t make_replay() {
+  cudaGraphExec_t replay;
+  CHECK(cudaGraphInstantiate(&replay, make_graph()));
+  return replay;
+}
+
+void destroyed_stream(bool broken) {
+  CHECK(cudaStreamSynchronize(outlive(make_stream, cudaStreamDestroy, broken)));
+}
+
+void destroyed_event(bool broken) {
+  CHECK(cudaEventRecord(outlive(make_event, cudaEventDestroy, broken)));
+}
+
+void destroyed_graph(bool broken) {
+  CHECK(cudaGraphDestroy(outlive(make_graph, cudaGraphDestroy, broken)));
+}
+
+void destroyed_replay(bool broken) {
+  CHECK(cudaGraphLaunch(outlive(make_replay, cudaGraphExecDestroy, broken), nullptr));
 }
 
 void freed_too_early(bool broken) {
@@ -132,12 +177,22 @@ void unknown_call(bool broken) {
   if (broken) CHECK(cudaMallocManaged(&value, sizeof(int)));
 }
 
+__device__ int target;
+__device__ int* pointer = &target;
+
+void address_in_symbol(bool broken) {
+  void* address;
+  CHECK(broken ? cudaGetSymbolAddress(&address, pointer) : cudaGetSymbolAddress(&address, target));
+}
+
 int main(int argc, char** argv) {
 #define EXAMPLE(name) \
   { #name, name }
-  return run_example(argc, argv,
-                     {EXAMPLE(two_streams), EXAMPLE(host_reads_early), EXAMPLE(host_reuses_early),
-                      EXAMPLE(graph), EXAMPLE(two_devices), EXAMPLE(host_access),
-                      EXAMPLE(foreign_stream), EXAMPLE(foreign_event), EXAMPLE(destroyed_stream),
-                      EXAMPLE(freed_too_early), EXAMPLE(long_copy), EXAMPLE(unknown_call)});
+  return run_example(
+      argc, argv,
+      {EXAMPLE(two_streams), EXAMPLE(host_reads_early), EXAMPLE(host_reuses_early), EXAMPLE(graph),
+       EXAMPLE(two_devices), EXAMPLE(host_access), EXAMPLE(foreign_stream), EXAMPLE(foreign_event),
+       EXAMPLE(foreign_time), EXAMPLE(destroyed_stream), EXAMPLE(destroyed_event),
+       EXAMPLE(destroyed_graph), EXAMPLE(destroyed_replay), EXAMPLE(freed_too_early),
+       EXAMPLE(long_copy), EXAMPLE(unknown_call), EXAMPLE(address_in_symbol)});
 }

@@ -84,10 +84,47 @@ void large_tensor(bool broken) {
   CHECK(fetch(bytes) != 7 || fetch(bytes + kBytes - 1) != 7);
 }
 
+void reuse_in_stream(bool) {
+  for (int i = 0; i < 20; ++i) {
+    void* scratch;
+    CHECK(cudaMallocAsync(&scratch, 1 << 30, nullptr));
+    CHECK(cudaFreeAsync(scratch, nullptr));
+  }
+}
+
+struct View {
+  const int* data;
+  int64_t first;
+  const void* tag;  // only compared
+};
+
+__global__ void read_view(int* out, int at, View view) {
+  if (out != nullptr && view.tag != nullptr) out[at] = view.data[view.first];
+}
+
+void host_argument(bool broken) {
+  int on_host = 0;
+  read_view<<<1, 1>>>(broken ? &on_host : nullptr, 0, {zeros(1), 0, &on_host});
+}
+
+void host_member(bool broken) {
+  int on_host = 0;
+  read_view<<<1, 1>>>(zeros(1), 0, {broken ? &on_host : zeros(1), 0, &on_host});
+}
+
+void stray_argument(bool broken) {
+  read_view<<<1, 1>>>(zeros(4) - 8, 8, {zeros(4) - 8, 8, ""});
+  read_view<<<1, 1>>>(zeros(4) + 4 + broken, -1, {zeros(4) + 8, -8, ""});
+}
+
 int main(int argc, char** argv) {
   return run_example(argc, argv,
                      {{"limits", limits},
                       {"traffic", traffic},
                       {"large_model", large_model},
-                      {"large_tensor", large_tensor}});
+                      {"large_tensor", large_tensor},
+                      {"reuse_in_stream", reuse_in_stream},
+                      {"host_argument", host_argument},
+                      {"host_member", host_member},
+                      {"stray_argument", stray_argument}});
 }

@@ -40,7 +40,7 @@ struct BoxOperands {
 
   Box of_tensor(Warp& warp, int lane, uint64_t at, uint64_t map_address) const {
     Port port(warp, Space::generic);
-    const std::byte* data = port.find_private(lane, map_address, sizeof(TensorMap));
+    const std::byte* data = port.read_private(lane, map_address, sizeof(TensorMap), 0);
     if (data == nullptr) data = port.find(lane, map_address, sizeof(TensorMap), 64).data();
     const auto map = load<TensorMap>(data);
     const auto illegal = [&](const char* why) {

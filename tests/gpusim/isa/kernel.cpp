@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "tests/gpusim/isa/decoder.hpp"
+#include "tests/gpusim/machine/report.hpp"
 
 namespace gpusim {
 namespace {
@@ -60,6 +61,23 @@ const std::vector<Opcodes>& families() {
   return *all;
 }
 
+std::string why_unsupported(const Kernel& kernel, uint32_t index) {
+  const std::vector<ptx::Statement>& statements = kernel.function.statements;
+  const std::string_view opcode = statements[index].opcode;
+  // A call begins with the stores of its arguments.
+  const bool calls = opcode.starts_with("call") || opcode.starts_with("st.param");
+  for (size_t i = index; calls && i < statements.size(); ++i)
+    for (const ptx::Operand& operand : statements[i].operands)
+      if (statements[i].opcode.starts_with("call") && operand.kind == ptx::Operand::kName)
+        return text("unsupported: a call of the device function ", demangle(operand.name));
+  std::set<std::string_view> used;
+  collect_names(statements[index].operands, used);
+  for (const ptx::Variable& variable : kernel.module->variables)
+    if (variable.starts_as_address && used.contains(variable.name))
+      return describe_unsupported(variable);
+  return text("unsupported: the simulator lacks the instruction ", opcode, " in this form");
+}
+
 // Code that never runs may hold anything, such as the call behind an assertion.
 void decode_statement(Kernel& kernel, const ptx::Flow& flow, const Decoder::Names& names,
                       uint32_t index) {
@@ -74,8 +92,8 @@ void decode_statement(Kernel& kernel, const ptx::Flow& flow, const Decoder::Name
       continue;
     }
   }
-  kernel.code[index] = {.run = [opcode = kernel.function.statements[index].opcode](Warp&, Mask) {
-    fault(-1, "unsupported: the simulator lacks the instruction ", opcode, " in this form");
+  kernel.code[index] = {.run = [](Warp& warp, Mask) {
+    fault(-1, why_unsupported(warp.grid.kernel, warp.statement));
   }};
 }
 

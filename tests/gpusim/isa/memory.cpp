@@ -44,12 +44,20 @@ struct Ordering {
   bool acquires, releases;
 };
 
+bool becomes_global_address(const ptx::Function& function, int reg) {
+  return std::ranges::any_of(function.statements, [&](const ptx::Statement& statement) {
+    return statement.opcode == "cvta.to.global.u64" && statement.operands.at(1).reg == reg;
+  });
+}
+
 void load_parameters(Decoder& d, Type type, const Address& address) {
   const std::vector<Value> to = d.values(0);
   const uint32_t start = address.base.constant[0];
   if (start + to.size() * type.bytes() > d.kernel.parameter_bytes) throw Unsupported{};
-  for (uint32_t i = 0; i < to.size() && type.bits == 64; ++i)
-    d.kernel.wide_parameter_loads.push_back(start + 8 * i);
+  for (uint32_t i = 0; i < to.size() && type.bits == 64; ++i) {
+    const int reg = (to.size() == 1 ? d.operand(0) : d.operand(0).parts[i]).reg;
+    d.kernel.wide_parameter_loads[start + 8 * i] |= becomes_global_address(d.kernel.function, reg);
+  }
   d.emit([=](Warp& warp, Mask lanes) {
     const std::byte* from = &warp.grid.launch.parameters[start];
     for (size_t i = 0; i < to.size(); ++i) {
@@ -86,7 +94,7 @@ void load_values(Decoder& d) {
     uint64_t polled = 0;
     for (const int lane : Lanes{lanes}) {
       const uint64_t at = address.of(warp, lane);
-      const std::byte* from = port.find_private(lane, at, bytes);
+      const std::byte* from = port.read_private(lane, at, bytes, needed);
       if (from == nullptr) {
         const Place place = port.read(ordering.accessor(warp, lane), at, bytes, needed);
         from = place.data();
@@ -129,7 +137,7 @@ void store_values(Decoder& d) {
         !std::has_single_bit(lanes) && uniform(address.base) && std::ranges::all_of(from, uniform);
     for (const int lane : Lanes{lanes}) {
       const uint64_t at = address.of(warp, lane);
-      std::byte* to = port.find_private(lane, at, bytes);
+      std::byte* to = port.write_private(lane, at, bytes);
       if (to == nullptr) {
         Accessor by = ordering.accessor(warp, lane);
         if (as_one) by.access.agent = by.warp_agent;
@@ -161,7 +169,8 @@ void update_atomically(Decoder& d) {
     uint64_t polled = 0;
     for (const int lane : Lanes{lanes}) {
       const uint64_t at = address.of(warp, lane);
-      const Accessor by = ordering.accessor(warp, lane);
+      Accessor by = ordering.accessor(warp, lane);
+      by.access.fetches = is_used;
       port.require_written(lane, at, port.find(lane, at, type.bytes(), type.bytes()), type.bytes(),
                            needed);
       const Place place = port.write(by, at, type.bytes());

@@ -52,6 +52,7 @@ void Block::try_to_pass(NamedBarrier& barrier) {
 void Block::on_warp_exit(Warp& warp) {
   alive_warps &= ~(1U << warp.index);
   ++cluster.own_writes;
+  cluster.grid.last_exit = cluster.grid.counters.instructions;
   for (NamedBarrier& barrier : barriers) try_to_pass(barrier);
   cluster.try_to_pass_barrier();
   if (alive_warps != 0) return;

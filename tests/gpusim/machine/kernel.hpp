@@ -45,7 +45,7 @@ struct Kernel {
 
   std::vector<uint32_t> parameter_offsets;
   uint32_t parameter_bytes = 0, local_bytes = 0;
-  std::vector<uint32_t> wide_parameter_loads;  // offsets; these may be pointers
+  std::map<uint32_t, bool> wide_parameter_loads;  // by offset: whether it is surely a pointer
   uint32_t static_shared_bytes = 0;
   uint32_t dynamic_shared_start = 0;  // counted from the first static byte
   bool has_fence = false, has_wgmma = false;

@@ -14,18 +14,23 @@ bool is_shared(Space space) { return space == Space::shared || space == Space::c
 
 }  // namespace
 
-std::byte* Port::look_in_private(int lane, uint64_t address, uint32_t bytes) const {
+std::byte* Port::find_private(int lane, uint64_t address, uint32_t bytes, uint32_t needed,
+                              uint32_t written) const {
   const Space space = space_of(space_, address);
   if (space < Space::local) return nullptr;
-  if (space_ == Space::generic) address -= window(space);
+  const uint64_t offset = address - (space_ == Space::generic ? window(space) : 0);
   const bool local = space == Space::local;
   const uint64_t size = local ? warp_.grid.kernel.local_bytes : warp_.grid.kernel.parameter_bytes;
-  if (address >= size || bytes > size - address)
-    fault(lane, "out of range: byte ", static_cast<int64_t>(address), " of ", size, " bytes of ",
+  if (offset >= size || bytes > size - offset)
+    fault(lane, "out of range: byte ", static_cast<int64_t>(offset), " of ", size, " bytes of ",
           local ? "local memory" : "parameters");
   if (address % std::min(bytes, 16U) != 0) misaligned(lane, address, bytes);
-  return address + (local ? &warp_.local_memory[lane * size]
-                          : const_cast<std::byte*>(warp_.grid.launch.parameters.data()));
+  if (!local) return const_cast<std::byte*>(&warp_.grid.launch.parameters[offset]);
+  const uint64_t first = lane * size + offset;
+  for (const int byte : Lanes{needed})
+    if (!warp_.local_written[first + byte]) unwritten(lane, address + byte);
+  for (const int byte : Lanes{written}) warp_.local_written[first + byte] = true;
+  return &warp_.local_memory[first];
 }
 
 void Port::enter_region(int lane, uint64_t address, uint32_t bytes) {

@@ -34,9 +34,11 @@ class Port {
   Port(Warp& warp, Space space) : warp_(warp), space_(space) {}
 
   // Local memory and parameters are a thread's own, and have no region. Null for any other.
-  std::byte* find_private(int lane, uint64_t address, uint32_t bytes) const {
-    if (space_ != Space::generic && space_ < Space::local) return nullptr;
-    return look_in_private(lane, address, bytes);
+  const std::byte* read_private(int lane, uint64_t address, uint32_t bytes, uint32_t needed) const {
+    return may_be_private() ? find_private(lane, address, bytes, needed, 0) : nullptr;
+  }
+  std::byte* write_private(int lane, uint64_t address, uint32_t bytes) const {
+    return may_be_private() ? find_private(lane, address, bytes, 0, (1U << bytes) - 1) : nullptr;
   }
 
   Place find(int lane, uint64_t address, uint32_t bytes, uint32_t alignment) {
@@ -72,7 +74,9 @@ class Port {
   void count(const Address& address, Mask lanes, uint32_t bytes, bool writes) const;
 
  private:
-  std::byte* look_in_private(int lane, uint64_t address, uint32_t bytes) const;
+  bool may_be_private() const { return space_ == Space::generic || space_ >= Space::local; }
+  std::byte* find_private(int lane, uint64_t address, uint32_t bytes, uint32_t needed,
+                          uint32_t written) const;
   void enter_region(int lane, uint64_t address, uint32_t bytes);
   void enter_shared(int lane, uint64_t address, uint32_t bytes);
   [[noreturn]] void misaligned(int lane, uint64_t address, uint32_t alignment) const;

@@ -41,12 +41,14 @@ std::string who(const Grid& grid, const Access& access) {
 
 }  // namespace
 
-std::string kernel_name(const Kernel& kernel) {
-  const std::string mangled(kernel.function.name);
+std::string demangle(std::string_view symbol) {
+  const std::string mangled(symbol);
   const std::unique_ptr<char, void (*)(void*)> plain(
       abi::__cxa_demangle(mangled.c_str(), nullptr, nullptr, nullptr), std::free);
-  return plain ? plain.get() : mangled;
+  return plain && mangled.starts_with("_Z") ? plain.get() : mangled;
 }
+
+std::string kernel_name(const Kernel& kernel) { return demangle(kernel.function.name); }
 
 std::string source_line(const Kernel& kernel, uint32_t statement) {
   const int location = kernel.function.statements.at(statement).location;
@@ -76,13 +78,17 @@ std::string describe(const Grid& grid, const Race& race) {
               who(grid, race.earlier), where(grid.kernel, race.earlier.statement));
 }
 
-std::string describe_deadlock(const Grid& grid,
-                              const std::vector<std::unique_ptr<Cluster>>& resident,
-                              uint64_t unstarted_clusters) {
+std::string describe_unsupported(const ptx::Variable& variable) {
+  return text("unsupported: the variable ", demangle(variable.name),
+              ", whose initial value holds an address");
+}
+
+std::string describe_stuck(const Grid& grid, const std::vector<std::unique_ptr<Cluster>>& resident,
+                           uint64_t unstarted_clusters) {
   const uint64_t size = grid.launch.cluster.count();
-  std::string report = "deadlock: no thread can go on";
+  std::string report;
   if (unstarted_clusters > 0)
-    report += text("; ", resident.size() * size, " blocks fill the device, so the other ",
+    report += text("\n  ", resident.size() * size, " blocks fill the device, so the other ",
                    unstarted_clusters * size, " cannot start");
   report += text("\n  in kernel ", kernel_name(grid.kernel));
   std::map<uint32_t, std::vector<const Warp*>> waiting;

@@ -1,13 +1,14 @@
 // Chooses, from the seed, which cluster and which warp runs next.
 //
 // A few clusters take turns. A copy in the background ends only when its cluster can do nothing
-// else. A further cluster starts only when all are stuck, until the device is full.
+// else. A further cluster starts only when all are stuck or seem to be, until the device is full.
 #include <algorithm>
 #include <numeric>
 #include <random>
 #include <utility>
 
 #include "tests/gpusim/base/settings.hpp"
+#include "tests/gpusim/machine/dry_run.hpp"
 #include "tests/gpusim/machine/records.hpp"
 #include "tests/gpusim/machine/report.hpp"
 #include "tests/gpusim/memory/allocations.hpp"
@@ -18,8 +19,6 @@ namespace {
 constexpr size_t kInterleavedClusters = 4;
 // In instructions. Long turns leave a warp far behind, and short ones interleave finely.
 constexpr int kLongestTurnLog2 = 14, kClusterTurn = 20000;
-// How often stuck spin loops may go round before that is called a deadlock.
-constexpr int kPatience = 5000;
 
 // Hardware starts blocks in order as room appears, and CUB's scan relies on that. So only the
 // clusters of one wave are shuffled.
@@ -38,6 +37,9 @@ class StartOrder {
           (uint64_t{at.z / size.z} * clusters.y + at.y / size.y) * clusters.x + at.x / size.x;
       if (std::ranges::count(wave_, index) == 0) wave_.push_back(index);
     }
+    if (wave_.empty())
+      stop(text("--blocks names none of the ", blocks, " blocks of a launch\n  in kernel ",
+                kernel_name(*launch.kernel)));
     next_ = total_;
   }
 
@@ -67,6 +69,7 @@ class Scheduler {
     while (!resident_.empty() || order_.left() > 0) {
       while (resident_.size() < kInterleavedClusters && start_cluster()) continue;
       if (!give_turn() && !start_cluster()) spin();
+      watch_for_endless_loop();
     }
   }
 
@@ -140,30 +143,32 @@ class Scheduler {
 
   // A loop that polls may give up by itself, and go on to something else.
   void spin() {
-    spins_ += 1 + static_cast<int>(resident_.size() / 64);
-    if (spins_ > kPatience) stop(describe_deadlock(grid_, resident_, order_.left()));
+    spins_ += 1 + resident_.size() / 64;
+    if (spins_ > settings().max_polls)
+      give_up("deadlock: no thread can go on, unless a loop outlasts --max-polls");
     for (const auto& cluster : resident_) ++cluster->own_changes;
+  }
+
+  // A loop that writes, or that reads without atomics, never looks stuck.
+  void watch_for_endless_loop() {
+    const uint64_t since_exit = grid_.counters.instructions - grid_.last_exit;
+    if (since_exit <= settings().max_instructions / 2) return;
+    while (start_cluster()) continue;  // it may be waiting for one of these
+    if (since_exit > settings().max_instructions)
+      give_up(text("endless loop: no warp has exited in ", settings().max_instructions,
+                   " instructions; if the kernel is only long, raise --max-instructions"));
+  }
+
+  [[noreturn]] void give_up(const std::string& why) const {
+    stop(why + describe_stuck(grid_, resident_, order_.left()));
   }
 
   Grid& grid_;
   StartOrder order_;
   std::mt19937_64 random_;
   std::vector<std::unique_ptr<Cluster>> resident_;
-  int spins_ = 0;
+  uint64_t spins_ = 0;
 };
-
-// A dry run has no accesses to check, but the pointers that the kernel would load can be.
-void check_pointers(const Launch& launch) {
-  for (const uint32_t offset : launch.kernel->wide_parameter_loads) {
-    const auto address = load<uint64_t>(&launch.parameters[offset]);
-    const Allocation* allocation = allocations().find(address, true);
-    if (allocation == nullptr) continue;
-    if (!allocation->freed && allocations().may_access(launch.device, *allocation)) continue;
-    stop(text(allocation->freed ? "out of range" : "wrong device", ": a kernel on GPU ",
-              launch.device, " is given ", allocations().describe(address), "\n  in kernel ",
-              kernel_name(*launch.kernel)));
-  }
-}
 
 }  // namespace
 

@@ -114,6 +114,7 @@ class Warp {
   Mask active = 0;
   WarpOrder order;
   std::vector<std::byte> local_memory;
+  std::vector<bool> local_written;
 
   // At a block barrier: whether it waits, and once that has ended, how many voted true, of how
   // many.
@@ -225,6 +226,7 @@ struct Grid {
   Warp* current = nullptr;        // the one that a fault is blamed on
   std::vector<uint64_t> started;  // cluster indices, by number - 1
   uint64_t global_writes = 0;     // atomic ones
+  uint64_t last_exit = 0;         // the count of instructions when a warp last exited
   std::unordered_map<const std::byte*, Released> released;
   bool counts_accesses = false;
   Counters counters;

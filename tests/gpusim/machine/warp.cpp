@@ -14,6 +14,7 @@ Warp::Warp(Block& block, int index)
       alive(kAllLanes >> std::max<int64_t>(0, (index + 1) * kLanes - grid.launch.block.count())),
       order(cluster.number, (block.rank * grid.warps_per_block() + index) * kAgentsPerWarp),
       local_memory(grid.kernel.local_bytes * kLanes),
+      local_written(local_memory.size()),
       register_count(static_cast<int>(round_up(grid.launch.registers, 8))),
       registers_(grid.kernel.slots * kLanes),
       paths_{{0, alive}} {

@@ -92,13 +92,19 @@ bool Allocations::is_device_address(uint64_t address) const {
   return address - arena_ < kArenaBytes;
 }
 
+const Allocation* Allocations::nearest(uint64_t address) const {
+  const bool on_device = is_device_address(address);
+  auto found = by_address_.upper_bound(on_device ? address + kGap / 2 : address);
+  if (found != by_address_.begin()) --found;
+  if (found == by_address_.end()) return nullptr;
+  const Allocation& near = found->second;
+  return (on_device ? near.device != kHost : near.holds(address, 1)) ? &near : nullptr;
+}
+
 std::string Allocations::describe(uint64_t address) const {
-  auto nearest = by_address_.upper_bound(address + kGap / 2);
-  if (nearest != by_address_.begin()) --nearest;
-  const bool found = nearest != by_address_.end() &&
-                     (is_device_address(address) || nearest->second.holds(address, 1));
-  if (!found) return text(Hex{address}, ", which is neither device memory nor pinned");
-  const Allocation& near = nearest->second;
+  const Allocation* found = nearest(address);
+  if (found == nullptr) return text(Hex{address}, ", which is neither device memory nor pinned");
+  const Allocation& near = *found;
   return text("byte ", static_cast<int64_t>(address - near.address), " of ",
               near.freed ? "a freed" : "an", " allocation of ", near.bytes, " bytes ",
               near.device == kHost ? "of pinned memory" : text("on GPU ", near.device));

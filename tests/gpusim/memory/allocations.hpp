@@ -36,6 +36,8 @@ class Allocations {
   void free(Allocation& allocation);
   // The allocation that holds this byte, or null.
   Allocation* find(uint64_t address, bool even_freed = false);
+  // The one that a stray address most likely came from, or null.
+  const Allocation* nearest(uint64_t address) const;
   bool is_device_address(uint64_t address) const;
   // "16 bytes past the end of the 400 bytes at 0x... on GPU 0", and the like.
   std::string describe(uint64_t address) const;

@@ -22,10 +22,19 @@ bool both_atomic(const Access& a, const Access& b) {
   return a.atomicity >= least && b.atomicity >= least;
 }
 
-// Neighbouring agents are mostly lanes of one warp.
+// 0 within a warp, whose lanes are neighbouring agents, 1 within a cluster, and otherwise 2.
+int distance(const Access& a, const Access& b) {
+  if (a.cluster != b.cluster) return 2;
+  return std::abs(static_cast<int>(a.agent) - static_cast<int>(b.agent)) < kLanes ? 0 : 1;
+}
+
 bool are_near(const Access& a, const Access& b) {
-  return a.cluster == b.cluster && a.statement == b.statement && a.time == b.time &&
-         std::abs(static_cast<int>(a.agent) - static_cast<int>(b.agent)) < kLanes;
+  return a.statement == b.statement && a.time == b.time && distance(a, b) == 0;
+}
+
+Access choose_rival(const Access& last, const Access& rival, const Accessor& by) {
+  if (by.follows(rival)) return by.follows(last) ? Access{} : last;
+  return by.follows(last) || distance(last, by.access) < distance(rival, by.access) ? rival : last;
 }
 
 }  // namespace
@@ -69,9 +78,8 @@ inline void Region::visit_cells(uint64_t offset, uint32_t bytes, const Visit& vi
   for (const Cell* end = cell + (bytes >> page.cell_shift); cell < end; ++cell) visit(*cell);
 }
 
-inline void Region::check_write(const Cell& cell, uint64_t offset, const Accessor& by,
+inline void Region::check_write(const Access& last, uint64_t offset, const Accessor& by,
                                 bool writes) const {
-  const Access& last = cell.write;
   if (last.time == 0) return;
   if (!by.follows(last)) {
     if (both_atomic(last, by.access)) return;
@@ -84,10 +92,18 @@ inline void Region::check_write(const Cell& cell, uint64_t offset, const Accesso
     throw Race{Race::kUnfenced, this, offset, by.lane(), last, writes, true};
 }
 
+inline void Region::check_writes(const Cell& cell, uint64_t offset, const Accessor& by,
+                                 bool writes) const {
+  check_write(cell.write, offset, by, writes);
+  // Whoever draws a counter's last ticket has seen the other updates, and may reset it.
+  if (cell.write.atomicity != Atomicity::none && !(writes && cell.write.fetches))
+    check_write(cell.rival, offset, by, writes);
+}
+
 void Region::read(uint64_t offset, uint32_t bytes, const Accessor& by) {
   const Access now = by.access;
   visit_cells(offset, bytes, [&](Cell& cell) {
-    check_write(cell, offset, by, false);
+    check_writes(cell, offset, by, false);
     Access& newest = cell.reads[0];
     Access& other = cell.reads[1];
     if (newest.cluster == now.cluster && newest.agent == now.agent) {
@@ -102,19 +118,23 @@ void Region::read(uint64_t offset, uint32_t bytes, const Accessor& by) {
 
 void Region::write(uint64_t offset, uint32_t bytes, const Accessor& by) {
   visit_cells(offset, bytes, [&](Cell& cell) {
-    check_write(cell, offset, by, true);
+    check_writes(cell, offset, by, true);
     for (const Access& read : cell.reads)
       if (!by.follows(read) && !both_atomic(read, by.access))
         throw Race{Race::kUnordered, this, offset, by.lane(), read, true, false};
-    cell.write = by.access;
-    if (by.access.atomicity == Atomicity::none) cell.reads[0] = cell.reads[1] = {};
+    if (by.access.atomicity == Atomicity::none) {
+      cell = {.write = by.access};
+    } else {
+      cell.rival = choose_rival(cell.write, cell.rival, by);
+      cell.write = by.access;
+    }
   });
   written_[offset / 16] |= ((1U << bytes) - 1) << offset % 16;
 }
 
 void Region::end(uint64_t offset, uint32_t bytes, const Access& ended) {
   visit_cells(offset, bytes, [&](Cell& cell) {
-    for (Access* access : {&cell.write, &cell.reads[0], &cell.reads[1]})
+    for (Access* access : {&cell.write, &cell.reads[0], &cell.reads[1], &cell.rival})
       if (access->time == kInFlight && access->agent == ended.agent &&
           access->cluster == ended.cluster)
         *access = ended;

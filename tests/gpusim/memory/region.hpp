@@ -16,8 +16,9 @@ constexpr uint32_t kInFlight = ~0U;
 
 struct Access {
   uint32_t time;  // 0 if there was none
-  uint32_t cluster : 29;
+  uint32_t cluster : 28;
   Atomicity atomicity : 2;
+  bool fetches : 1;  // an atomic update whose result is used
   bool async_proxy : 1;
   uint32_t agent : 14;
   uint32_t statement : 18;
@@ -76,9 +77,10 @@ class Region {
   void forget_accesses();
 
  private:
-  // Two reads are kept, from different warps where possible.
+  // Two reads are kept, from different warps where possible. Atomic writes need no order among
+  // themselves, so the last one has a `rival`: the farthest earlier one that it does not follow.
   struct Cell {
-    Access write, reads[2];
+    Access write, reads[2], rival;
   };
   // Cells cover 16 bytes each, until a narrower access splits all of the page's.
   struct Page {
@@ -90,7 +92,8 @@ class Region {
   template <class Visit>
   void visit_cells(uint64_t offset, uint32_t bytes, const Visit& visit);
   void refine(Page& page, int cell_shift);
-  void check_write(const Cell& cell, uint64_t offset, const Accessor& by, bool writes) const;
+  void check_write(const Access& last, uint64_t offset, const Accessor& by, bool writes) const;
+  void check_writes(const Cell& cell, uint64_t offset, const Accessor& by, bool writes) const;
 
   uint64_t size_;
   bool shared_;

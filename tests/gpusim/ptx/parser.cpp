@@ -33,12 +33,15 @@ Variable parse_variable(Tokens& in) {
   variable.alignment = std::max(variable.alignment, element);
   for (; in.accept("["); in.expect("]")) variable.bytes *= in.at_number() ? in.number() : 0;
   if (!in.accept("=")) return variable;
-  const bool braced = in.accept("{");
-  do {
-    const uint64_t value = in.number();
-    for (uint64_t byte = 0; byte < element; ++byte) variable.initial.push_back(value >> 8 * byte);
-  } while (braced && in.accept(","));
-  if (braced) in.expect("}");
+  while (in.peek() != ";") {
+    if (in.peek().empty()) in.unexpected();
+    if (in.at_number()) {
+      const uint64_t value = in.number();
+      for (uint64_t byte = 0; byte < element; ++byte) variable.initial.push_back(value >> 8 * byte);
+    } else if (in.next().find_first_of("{,}") != 0) {
+      variable.starts_as_address = true;
+    }
+  }
   return variable;
 }
 

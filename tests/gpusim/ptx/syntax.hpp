@@ -44,6 +44,7 @@ struct Variable {
   std::string_view space, name;
   uint64_t bytes = 0, alignment = 1;
   bool external = false;
+  bool starts_as_address = false;  // which is unsupported, so it gets no memory
   std::vector<uint8_t> initial;
 };
 

@@ -155,8 +155,13 @@ cudaError_t cudaHostGetDevicePointer(void** on_device, void* pinned, unsigned) {
   });
 }
 
-cudaError_t cudaMallocAsync(void** pointer, size_t bytes, cudaStream_t stream) {
-  return call([&] { *pointer = allocate(uncaptured(stream).device, bytes); });
+cudaError_t cudaMallocAsync(void** pointer, size_t bytes, cudaStream_t handle) {
+  return call([&] {
+    const CUstream_st& stream = uncaptured(handle);
+    // It can reuse what is freed earlier in the stream, so the peak must not count that.
+    if (settings().dry) queue().finish(stream.last);
+    *pointer = allocate(stream.device, bytes);
+  });
 }
 
 cudaError_t cudaFree(void* pointer) {

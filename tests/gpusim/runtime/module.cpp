@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "tests/gpusim/isa/decoder.hpp"
+#include "tests/gpusim/machine/report.hpp"
 #include "tests/gpusim/ptx/fat_binary.hpp"
 #include "tests/gpusim/runtime/api.hpp"
 #include "tests/gpusim/runtime/queue.hpp"
@@ -41,6 +42,7 @@ const Symbols& Module::load() {
   const auto [entry, is_new] = variables.try_emplace(current_device());
   for (const ptx::Variable& variable : syntax->variables) {
     if (!is_new || variable.external || variable.space == ".shared") continue;
+    if (variable.starts_as_address) continue;
     const Allocation* made = allocations().allocate(current_device(), variable.bytes);
     require(made != nullptr, cudaErrorMemoryAllocation);
     entry->second[variable.name] = made->address;
@@ -89,9 +91,11 @@ std::byte* find_variable(const void* symbol) {
   require(registry().contains(symbol), cudaErrorInvalidSymbol);
   const Registered& variable = registry().at(symbol);
   const Symbols& addresses = variable.module->load();
+  for (const ptx::Variable& each : variable.module->syntax->variables)
+    if (each.starts_as_address && each.name == variable.name) stop(describe_unsupported(each));
   require(addresses.contains(variable.name), cudaErrorInvalidSymbol);
-  return reinterpret_cast<std::byte*>(
-      addresses.at(variable.name));  // NOLINT(performance-no-int-to-ptr)
+  const uint64_t address = addresses.at(variable.name);
+  return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
 }  // namespace gpusim
