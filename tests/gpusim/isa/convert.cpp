@@ -99,7 +99,7 @@ struct Relation {
   template <class T>
   bool holds(T a, T b) const {
     return ((a < b) & less) | ((a == b) & equal) | ((a > b) & greater) |
-           (((a != a) | (b != b)) & unordered);
+           ((std::isnan(a) | std::isnan(b)) & unordered);
   }
 };
 

@@ -10,7 +10,7 @@ namespace {
 template <class T>
 T greater(T a, T b) {
   if (a == b) return a + b == 0 ? a + b : a;
-  return a > b || b != b ? a : b;
+  return a > b || std::isnan(b) ? a : b;
 }
 
 using Formula = double (*)(double x, double y, double z, Rounding rounding);
@@ -60,11 +60,13 @@ void arithmetic(Decoder& d, Formula formula, Native native) {
 #define FORMULA(expression)                                          \
   [](double x, [[maybe_unused]] double y, [[maybe_unused]] double z, \
      [[maybe_unused]] Rounding mode) -> double { return expression; }
+// NOLINTBEGIN(bugprone-macro-parentheses): `parameters` is a list that has its own
 #define ARITHMETIC(exact, parameters, native)                                     \
   [](Decoder& d) {                                                                \
     arithmetic(d, FORMULA(exact),                                                 \
                []<class T>(T) { return [] parameters -> T { return native; }; }); \
   }
+// NOLINTEND(bugprone-macro-parentheses)
 #define APPROXIMATE(exact)                               \
   [](Decoder& d) {                                       \
     d.require({"approx"});                               \

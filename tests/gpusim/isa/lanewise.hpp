@@ -1,6 +1,7 @@
 // Instructions that are one function of their operands, lane by lane.
 #pragma once
 
+#include <cmath>
 #include <type_traits>
 #include <utility>
 
@@ -25,7 +26,7 @@ void to_lane(uint32_t* words, int lane, T value) {
     words[lane] = std::bit_cast<uint64_t>(value);
     words[kLanes + lane] = std::bit_cast<uint64_t>(value) >> 32;
   } else if constexpr (std::is_same_v<T, float>) {
-    words[lane] = value != value ? kF32.nan() : std::bit_cast<uint32_t>(value);
+    words[lane] = std::isnan(value) ? kF32.nan() : std::bit_cast<uint32_t>(value);
   } else {
     words[lane] = static_cast<uint32_t>(value);
   }

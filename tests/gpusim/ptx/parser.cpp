@@ -111,6 +111,7 @@ class KernelParser {
 
   int find_register(std::string_view name) const {
     const std::string_view stem = name.substr(0, name.find_last_not_of("0123456789") + 1);
+    // NOLINTNEXTLINE(modernize-loop-convert): older Clang cannot compile views::reverse
     for (auto scope = scopes_.rbegin(); scope != scopes_.rend(); ++scope) {
       auto found = scope->registers.find(name);
       if (found != scope->registers.end() && found->second.count == 0) return found->second.first;

@@ -6,6 +6,8 @@
 constexpr Case kCases[] = {
     {"one_query_one_key", 1, 1, 1, 1, 64},
     {"one_block_many_tiles", 1, 17, 20, 77, 64},
+    // Only in a block of exactly four tiles does no wait for queries imply the last stage's wait.
+    {"one_block_four_tiles", 1, 8, 20, 77, 64},
     {"ragged_64", 1, 5, 70, 150, 64},
     {"one_block_128", 1, 7, 20, 77, 128},
     {"reference_raised_40", 1, 1, 270, 450, 40, 30},
