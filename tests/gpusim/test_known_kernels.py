@@ -40,7 +40,11 @@ NARROW = r"forward.cuh:(218|219|221|222|232), .*forward.cuh:408"
 HARMLESS = {
     "studies/sm80/attention_forward": [
         ("", "forward.cuh:14[12]$", "if Q stays in shared memory, the loop's own wait serves"),
-        ("", "forward.cuh:(149|150)$", "with few keys the loop runs once, just after the first wait"),
+        (
+            "",
+            "forward.cuh:(149|150)$",
+            "with few keys the loop runs once, just after the first wait",
+        ),
         ("bar.sync", "forward.cuh:163$", "one tile holds few keys, and none follows a whole one"),
         ("bar.sync", "forward.cuh:176$", "if Q stays in shared memory, it lies over no keys"),
         ("bar.warp", "attention.cuh:176, .*:179$", "the staging rows are not used again"),
