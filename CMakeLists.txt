@@ -11,6 +11,10 @@ include(cmake/library.cmake)
 include(cmake/cuda.cmake)
 
 add_custom_target(programs DEPENDS halotile)  # what plain make builds
+if(CUDA_MAJOR AND NOT HALOTILE_SANITIZE)
+  include(cmake/backend.cmake)
+  add_dependencies(programs halotile_cuda)
+endif()
 if(HALOTILE_TRAINER)
   add_subdirectory(train)
   add_dependencies(programs halotile_program)

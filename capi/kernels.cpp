@@ -19,7 +19,8 @@ size_t public_size(const Plan& plan) {
   return plan.workspace_bytes() == 0 ? 0 : plan.workspace_bytes() + kAlignment - 1;
 }
 
-void queue(Plan plan, const Operands& operands, ht_workspace workspace, Stream& stream) {
+void queue(const char* entry, Plan plan, const Operands& operands, ht_workspace workspace,
+           ht_stream& stream) {
   if (workspace.data == nullptr) workspace.bytes = 0;
   if (workspace.bytes < public_size(plan))
     refuse("workspace has ", workspace.bytes, " bytes, but this call needs ", public_size(plan),
@@ -27,6 +28,8 @@ void queue(Plan plan, const Operands& operands, ht_workspace workspace, Stream& 
   operands.check_memory({workspace.data, public_size(plan)});
   void* aligned = workspace.data;
   std::align(kAlignment, plan.workspace_bytes(), aligned, workspace.bytes);
+  ht_range_push(entry, &stream);
+  const std::unique_ptr<ht_stream, decltype(&ht_range_pop)> range(&stream, ht_range_pop);
   stream.launch([plan = std::move(plan), aligned] { plan.run(static_cast<std::byte*>(aligned)); });
 }
 
@@ -35,7 +38,7 @@ template <class Planner, class... Arguments>
 ht_status launch(const char* entry, ht_stream* stream, Planner planner, Arguments... arguments) {
   return guard(entry, [&] {
     Operands operands(required(stream, "stream").device());
-    queue(planner(arguments..., operands, *stream), operands, {}, *stream);
+    queue(entry, planner(arguments..., operands, *stream), operands, {}, *stream);
   });
 }
 
@@ -47,7 +50,8 @@ ht_status launch(const char* entry, Planner<Args> planner, const Args* args, ht_
                  ht_stream* stream) {
   return guard(entry, [&] {
     Operands operands(required(stream, "stream").device());
-    queue(planner(read_struct(args, "args"), operands, *stream), operands, workspace, *stream);
+    queue(entry, planner(read_struct(args, "args"), operands, *stream), operands, workspace,
+          *stream);
   });
 }
 

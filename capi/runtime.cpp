@@ -45,6 +45,19 @@ ht_status ht_stream_wait(ht_stream* stream, const ht_event* event) {
   return guard(__func__, [&] { required(stream, "stream").wait(required(event, "event").marker); });
 }
 
+ht_status ht_range_push(const char* name, const ht_stream* stream) {
+  return guard(__func__, [&] {
+    required(name, "name");
+    if (required(stream, "stream").is_gpu()) ht::gpu_backend().push_range(name);
+  });
+}
+
+ht_status ht_range_pop(const ht_stream* stream) {
+  return guard(__func__, [&] {
+    if (required(stream, "stream").is_gpu()) ht::gpu_backend().pop_range();
+  });
+}
+
 ht_status ht_event_create(ht_event** event) {
   return guard(__func__, [&] {
     ht_event*& result = required(event, "event");

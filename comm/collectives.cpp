@@ -67,6 +67,11 @@ Reduction check_reduction(ht_reduction reduction, const View& tensor, const Grou
   return {reduction == HT_SUM ? Formula::sum : Formula::max, group.size(), false};
 }
 
+void copy_on_gpu(const View& from, const View& to, const Stream& stream) {
+  if (from.data != to.data)
+    gpu_backend().copy(stream.gpu(), to.data, from.data, all_bytes(to).size());
+}
+
 const char* word_for(Reduction reduction) {
   return reduction.formula == Formula::sum ? "sum" : "max";
 }
@@ -76,6 +81,7 @@ const char* word_for(Reduction reduction) {
 void all_gather(Group& group, const ht_tensor* part, const ht_tensor* whole, const int64_t* counts,
                 Stream& stream) {
   const Split split(group, whole, part, counts, stream);
+  if (group.is_alone_on_gpu(stream)) return copy_on_gpu(split.part, split.whole, stream);
   group.enqueue(stream, {"all_gather of " + contents(split.whole), split.partition.digest()},
                 [split](const Channel& channel) {
                   gather_parts(channel, split.partition, split.whole.dtype, split.part.data,
@@ -87,6 +93,7 @@ void reduce_scatter(Group& group, const ht_tensor* whole, const ht_tensor* part,
                     const int64_t* counts, ht_reduction reduction, Stream& stream) {
   const Split split(group, whole, part, counts, stream);
   const Reduction how = check_reduction(reduction, split.whole, group);
+  if (group.is_alone_on_gpu(stream)) return copy_on_gpu(split.whole, split.part, stream);
   const Call call{concat("reduce_scatter (", word_for(how), ") of ", contents(split.whole)),
                   split.partition.digest()};
   group.enqueue(stream, call, [split, how](const Channel& channel) {
@@ -98,6 +105,7 @@ void reduce_scatter(Group& group, const ht_tensor* whole, const ht_tensor* part,
 void all_reduce(Group& group, const ht_tensor* tensor, ht_reduction reduction, Stream& stream) {
   const View view = dense_tensor(tensor, "tensor", stream);
   const Reduction how = check_reduction(reduction, view, group);
+  if (group.is_alone_on_gpu(stream)) return;
   const Call call{concat("all_reduce (", word_for(how), ") of ", contents(view))};
   group.enqueue(stream, call, [view, how](const Channel& channel) {
     const Partition partition = Partition::even(view.elements(), channel.size);
@@ -110,6 +118,7 @@ void all_reduce(Group& group, const ht_tensor* tensor, ht_reduction reduction, S
 void broadcast(Group& group, const ht_tensor* tensor, int32_t root, Stream& stream) {
   const View view = dense_tensor(tensor, "tensor", stream);
   require_range("root", root, 0, group.size() - 1);
+  if (group.is_alone_on_gpu(stream)) return;
   Partition partition;
   for (int rank = 0; rank < group.size(); ++rank)
     partition.add_part(rank == root ? view.elements() : 0);
@@ -137,6 +146,7 @@ void all_to_all(Group& group, const ht_tensor* x, const int64_t* send_counts, co
     refuse("rank ", group.rank(), " sends itself ", sent[group.rank()].count,
            " elements, but expects ", received[group.rank()].count);
 
+  if (group.is_alone_on_gpu(stream)) return copy_on_gpu(from, to, stream);
   std::vector<Transfer> transfers(group.size());
   for (int rank = 0; rank < group.size(); ++rank)
     transfers[rank] = {bytes_of(from.data, from.dtype, sent[rank]),
@@ -150,6 +160,7 @@ void all_to_all(Group& group, const ht_tensor* x, const int64_t* send_counts, co
 }
 
 void barrier(Group& group, Stream& stream) {
+  if (group.is_alone_on_gpu(stream)) return;
   group.enqueue(stream, {"barrier"}, [](const Channel& channel) {
     const Transfer nothing[HT_MAX_RANKS];
     channel.exchange(nothing);

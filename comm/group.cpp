@@ -108,6 +108,13 @@ void Group::check_usable(const Call& call) {
     if (liveness_.is_gone(peer)) liveness_.blame_gone(peer, call.label);
 }
 
+bool Group::is_alone_on_gpu(const Stream& stream) const {
+  if (stream.is_gpu() && size() > 1)
+    fail(HT_UNSUPPORTED, "the stream is on a GPU and the group has ", size(),
+         " ranks, but this version communicates only between CPUs; use a group of one");
+  return stream.is_gpu();
+}
+
 Marker Group::enqueue(Stream& stream, Call call, std::function<void(const Channel&)> collective) {
   check_usable(call);
   call.number = ++calls_;

@@ -38,6 +38,8 @@ class Group {
   // Throws the group's failure, if it has one or a rank is gone.
   void check_usable(const Call& call);
 
+  // If so, a collective is at most a copy. Refuses a GPU in a larger group.
+  bool is_alone_on_gpu(const Stream& stream) const;
   // Queues a collective after the group's previous one, on whichever stream that was.
   Marker enqueue(Stream& stream, Call call, std::function<void(const Channel&)> collective);
 

@@ -1,8 +1,9 @@
 #include "comm/shards.hpp"
 
 #include <cmath>
-#include <cstring>
 
+#include "kernels/dispatch.hpp"
+#include "kernels/elementwise/elementwise.hpp"
 #include "kernels/reduce/reduce.hpp"
 #include "runtime/error.hpp"
 #include "runtime/operands.hpp"
@@ -29,13 +30,8 @@ int64_t largest(const ShardLayout& layout, Partition ShardLayout::Unit::*array) 
 // Transfers are copies and short sums: a team of threads would only take cores from the kernels.
 ht_stream_desc single_threaded(ht_stream_desc desc) {
   desc.threads = 1;
+  desc.cuda_stream = nullptr;
   return desc;
-}
-
-Allocator::Buffer zeroed(const Allocator& allocator, int64_t bytes) {
-  Allocator::Buffer buffer = allocator.allocate(bytes);
-  std::memset(buffer.get(), 0, bytes);
-  return buffer;
 }
 
 }  // namespace
@@ -48,11 +44,21 @@ Shards::Shards(const ht_shards_desc& desc, Group& group, const Stream& stream)
       value_pool_(allocator_, largest(layout_, &ShardLayout::Unit::values)),
       gradient_pool_(allocator_, largest(layout_, &ShardLayout::Unit::gradients) * kFloatBytes),
       transfers_(single_threaded(stream.desc())) {
+  group.is_alone_on_gpu(stream);
+  const auto value_bytes = [&](int unit) { return layout_.units[unit].values[group.rank()].count; };
+  const auto float_bytes = [&](int unit) {
+    return local_float_count(unit) * (1 + states_) * kFloatBytes;
+  };
   for (int unit = 0; unit < std::ssize(layout_.units); ++unit)
-    units_.push_back({zeroed(allocator_, layout_.units[unit].values[group.rank()].count),
-                      zeroed(allocator_, local_float_count(unit) * (1 + states_) * kFloatBytes)});
+    units_.push_back(
+        {allocator_.allocate(value_bytes(unit)), allocator_.allocate(float_bytes(unit))});
   count_norm_blocks();
   block_sums_ = allocator_.allocate(blocks_by_rank_.total() * kFloatBytes);
+  for (int unit = 0; unit < std::ssize(units_); ++unit) {
+    transfers_.clear(units_[unit].local_values.get(), value_bytes(unit));
+    transfers_.clear(units_[unit].local_floats.get(), float_bytes(unit));
+  }
+  transfers_.record().sync();
 }
 
 Shards::~Shards() { last_norm_.sync_quietly(); }
@@ -152,7 +158,7 @@ void Shards::begin_gradients(int index, Stream& stream) {
     refuse("unit ", index, " already has whole gradients; reduce them first");
   unit.whole_gradients = gradient_pool_.take(stream);
   const int64_t bytes = layout_.units[index].gradients.total() * kFloatBytes;
-  stream.launch([data = unit.whole_gradients, bytes] { std::memset(data, 0, bytes); });
+  stream.clear(unit.whole_gradients, bytes);
 }
 
 void Shards::reduce_gradients(int index, int contributors, Stream& stream) {
@@ -164,20 +170,27 @@ void Shards::reduce_gradients(int index, int contributors, Stream& stream) {
                   layout_.digest};
   std::byte* whole = unit.whole_gradients;
   std::byte* part = unit.local_floats.get();
-  transfers_.wait(stream.record());
-  last_reduction_ = group_.enqueue(transfers_, call, [=, this](const Channel& channel) {
-    reduce_to_owners(channel, layout_.units[index].gradients, DType::f32, whole, part,
-                     {Formula::sum, contributors, true});
-  });
+  if (group_.is_alone_on_gpu(stream)) {
+    // On the caller's stream, so that a whole step can be one graph.
+    const View sum = View::dense(part, DType::f32, {local_float_count(index)});
+    const Elementwise add{Formula::sum, {sum, View::dense(whole, DType::f32, sum.dims())}, sum};
+    stream.wait(last_reduction_);
+    plan_on_gpu(add, stream.gpu()).run(nullptr);
+    last_reduction_ = stream.record();
+  } else {
+    transfers_.wait(stream.record());
+    last_reduction_ = group_.enqueue(transfers_, call, [=, this](const Channel& channel) {
+      reduce_to_owners(channel, layout_.units[index].gradients, DType::f32, whole, part,
+                       {Formula::sum, contributors, true});
+    });
+  }
   gradient_pool_.give_back(std::exchange(unit.whole_gradients, nullptr), last_reduction_);
 }
 
 void Shards::zero_gradients(Stream& stream) {
   stream.wait(last_reduction_);
   for (int unit = 0; unit < std::ssize(units_); ++unit)
-    stream.launch([data = units_[unit].local_floats.get(), floats = local_float_count(unit)] {
-      std::memset(data, 0, floats * kFloatBytes);
-    });
+    stream.clear(units_[unit].local_floats.get(), local_float_count(unit) * kFloatBytes);
 }
 
 void Shards::count_norm_blocks() {
@@ -222,6 +235,18 @@ double Shards::sum_of_squares(const Channel& channel) const {
   return total;
 }
 
+void Shards::norm_on_gpu(const View& scale, const View& norm, Stream& stream) {
+  Norm op{{}, kShardBlock, reinterpret_cast<float*>(block_sums_.get()), scale, norm};
+  for (const ShardLayout::Unit& unit : layout_.units)
+    for (const int parameter : unit.parameters)
+      if (!layout_.parameters[parameter].frozen)
+        op.parts.push_back(View::dense(local(parameter, HT_SHARD_GRADIENT), DType::f32,
+                                       {layout_.owned(parameter, 0).count}));
+  stream.wait(last_reduction_);
+  plan_on_gpu(std::move(op), stream.gpu()).run(nullptr);
+  last_norm_ = stream.record();
+}
+
 void Shards::gradient_norm(const ht_tensor* given_scale, const ht_tensor* given_norm,
                            Stream& stream) {
   Operands operands(stream.device());
@@ -230,6 +255,7 @@ void Shards::gradient_norm(const ht_tensor* given_scale, const ht_tensor* given_
   require_scalar(scale, DType::f32);
   require_scalar(norm, DType::f32);
   operands.check_memory();
+  if (group_.is_alone_on_gpu(stream)) return norm_on_gpu(scale, norm, stream);
   // Collectives run in the order of their calls, so this one follows every reduction.
   last_norm_ = group_.enqueue(
       stream, {"the gradient norm", layout_.digest}, [=, this](const Channel& channel) {

@@ -40,6 +40,7 @@ class Shards {
   int64_t local_float_count(int unit) const;
   void count_norm_blocks();
   double sum_of_squares(const Channel& channel) const;
+  void norm_on_gpu(const View& scale, const View& norm, Stream& stream);
 
   Group& group_;
   ShardLayout layout_;

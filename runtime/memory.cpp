@@ -6,32 +6,41 @@
 #include <cstdlib>
 
 #include "runtime/error.hpp"
+#include "runtime/gpu.hpp"
 
 namespace ht {
 
 ht_device resolve_device(ht_device device) {
   if (device.type == 0 || device.type == HT_DEVICE_CPU) return {HT_DEVICE_CPU, 0};
-  if (device.type == HT_DEVICE_CUDA)
-    fail(HT_UNSUPPORTED, "device is cuda:", device.index,
-         ", but this build has only the CPU backend; use HT_DEVICE_CPU");
-  refuse("device.type is ", device.type, ", but must be HT_DEVICE_CPU or HT_DEVICE_CUDA");
+  if (device.type != HT_DEVICE_CUDA && device.type != HT_DEVICE_CUDA_HOST)
+    refuse("device.type is ", device.type, ", but must be HT_DEVICE_CPU or HT_DEVICE_CUDA");
+  gpu_backend().require_usable(device.index);
+  return device;
 }
 
 void* allocate(ht_device device, size_t bytes) {
-  resolve_device(device);
+  bytes = std::max<size_t>(bytes, 1);
+  if (resolve_device(device).type != HT_DEVICE_CPU) return gpu_backend().allocate(device, bytes);
   // Huge pages spare the kernels' strided walks most of their TLB misses.
   constexpr size_t kHugePage = size_t{2} << 20;
   const bool huge = bytes >= kHugePage;
   void* data = nullptr;
-  if (posix_memalign(&data, huge ? kHugePage : kAlignment, std::max<size_t>(bytes, 1)) != 0)
+  if (posix_memalign(&data, huge ? kHugePage : kAlignment, bytes) != 0)
     fail(HT_OUT_OF_MEMORY, "could not allocate ", bytes, " bytes of host memory");
   if (huge) madvise(data, bytes, MADV_HUGEPAGE);
   return data;
 }
 
 void release(ht_device device, void* data) {
-  resolve_device(device);
+  if (resolve_device(device).type != HT_DEVICE_CPU) return gpu_backend().release(device, data);
   std::free(data);
+}
+
+void release_quietly(ht_device device, void* data) noexcept {
+  try {
+    release(device, data);
+  } catch (const Error&) {  // the GPU has failed, which its stream reports
+  }
 }
 
 Allocator::Allocator(ht_device device, const ht_allocator* callbacks)
@@ -56,7 +65,7 @@ void Allocator::Deleter::operator()(std::byte* data) const {
   if (callbacks.free != nullptr)
     callbacks.free(callbacks.context, device, data);
   else
-    release(device, data);
+    release_quietly(device, data);
 }
 
 }  // namespace ht

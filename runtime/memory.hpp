@@ -9,11 +9,12 @@ namespace ht {
 
 constexpr size_t kAlignment = 64;
 
-// Refuses a device that this build has no backend for. Zero means the CPU.
+// Refuses a device that cannot be used. Zero means the CPU.
 ht_device resolve_device(ht_device device);
 
 void* allocate(ht_device device, size_t bytes);
 void release(ht_device device, void* data);
+void release_quietly(ht_device device, void* data) noexcept;  // for destructors
 
 // Where a long-lived object gets its memory: the caller's callbacks, or else our own.
 class Allocator {

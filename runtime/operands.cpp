@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kMaxElements = int64_t{1} << 48;
 
 std::string device_name(ht_device device) {
-  if (device.type == HT_DEVICE_CPU) return "the CPU";
+  if (device.type == HT_DEVICE_CPU || device.type == HT_DEVICE_CUDA_HOST) return "the CPU";
   if (device.type == HT_DEVICE_CUDA) return concat("cuda:", device.index);
   return concat("device type ", device.type);
 }
@@ -33,8 +33,9 @@ void check_extents(const View& view, bool has_strides) {
 }
 
 View to_view(const ht_tensor& tensor, const char* name, ht_device device) {
-  if (tensor.device.type != device.type ||
-      (device.type != HT_DEVICE_CPU && tensor.device.index != device.index))
+  if (device.type == HT_DEVICE_CPU
+          ? !is_on_host(&tensor)
+          : tensor.device.type != device.type || tensor.device.index != device.index)
     refuse(name, " is on ", device_name(tensor.device), ", but the stream is on ",
            device_name(device), "; move it there, or set its device field");
   if (tensor.rank < 0 || tensor.rank > HT_MAX_RANK)
@@ -107,6 +108,11 @@ void check_pointer(const View& view) {
 }
 
 }  // namespace
+
+bool is_on_host(const ht_tensor* tensor) {
+  return tensor != nullptr &&
+         (tensor->device.type == HT_DEVICE_CPU || tensor->device.type == HT_DEVICE_CUDA_HOST);
+}
 
 View Operands::optional_input(const ht_tensor* tensor, const char* name) {
   if (tensor == nullptr) return {};

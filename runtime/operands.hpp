@@ -10,6 +10,8 @@
 
 namespace ht {
 
+bool is_on_host(const ht_tensor* tensor);
+
 class Operands {
  public:
   explicit Operands(ht_device device) : device_(device) {}

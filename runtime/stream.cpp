@@ -68,6 +68,12 @@ uint64_t default_shuffle_seed() {
 ht_stream_desc with_defaults(ht_stream_desc desc) {
   desc.struct_size = sizeof desc;
   desc.device = resolve_device(desc.device);
+  if (desc.device.type == HT_DEVICE_CUDA_HOST)
+    refuse(
+        "device.type is HT_DEVICE_CUDA_HOST, but a stream needs HT_DEVICE_CPU or HT_DEVICE_CUDA");
+  if (desc.device.type == HT_DEVICE_CUDA) return desc;
+  if (desc.cuda_stream != nullptr)
+    refuse("cuda_stream is set, but the device is the CPU; set device too");
   desc.threads = resolve_threads(desc.threads);
   desc.isa = static_cast<ht_cpu_isa>(resolve_isa(desc.isa));
   if (desc.shuffle_seed == 0) desc.shuffle_seed = default_shuffle_seed();
@@ -182,11 +188,17 @@ class Stream::Queue {
 };
 
 bool Marker::done() const {
+  if (gpu_) return gpu_->done();
   const Lock lock(scheduler().mutex);
   return !state_ || state_->done;
 }
 
 void Marker::sync_quietly() const noexcept {
+  try {
+    if (gpu_) return gpu_->sync();
+  } catch (const Error&) {
+    return;
+  }
   Scheduler& all = scheduler();
   Lock lock(all.mutex);
   if (!state_ || state_->done) return;
@@ -197,32 +209,66 @@ void Marker::sync_quietly() const noexcept {
 }
 
 void Marker::sync() const {
+  if (gpu_) return gpu_->sync();
   sync_quietly();
   if (state_ && state_->failure) std::rethrow_exception(state_->failure);
 }
 
-Stream::Stream(const ht_stream_desc& desc)
-    : desc_(with_defaults(desc)),
-      team_(std::make_unique<Team>(desc_.threads)),
-      queue_(std::make_unique<Queue>(desc_.shuffle_seed)) {}
+Stream::Stream(const ht_stream_desc& desc) : desc_(with_defaults(desc)) {
+  if (desc_.device.type == HT_DEVICE_CUDA) {
+    gpu_queue_ = std::make_unique<GpuQueue>(desc_);
+    desc_.cuda_stream = gpu().stream;
+  } else {
+    team_ = std::make_unique<Team>(desc_.threads);
+    queue_ = std::make_unique<Queue>(desc_.shuffle_seed);
+  }
+}
 
-Stream::~Stream() { record().sync_quietly(); }
+Stream::~Stream() {
+  try {
+    record().sync_quietly();
+  } catch (const Error&) {  // a GPU that has failed runs nothing more
+  }
+}
 
-void Stream::launch(std::function<void()> work) { queue_->push({.work = std::move(work)}); }
+const GpuQueue& Stream::graphs() const {
+  if (!is_gpu()) fail(HT_UNSUPPORTED, "the stream is on the CPU, but only a GPU has graphs");
+  return *gpu_queue_;
+}
+
+void Stream::launch(std::function<void()> work) {
+  if (is_gpu()) return work();
+  queue_->push({.work = std::move(work)});
+}
 
 void Stream::launch_blocking(std::function<void()> work) {
   queue_->push({.work = std::move(work), .blocks = true});
 }
 
+void Stream::clear(std::byte* data, size_t bytes) {
+  if (is_gpu()) return gpu_backend().clear(gpu(), data, bytes);
+  launch([=] { std::memset(data, 0, bytes); });
+}
+
 Marker Stream::record() {
   Marker marker;
-  marker.state_ = std::make_shared<Marker::State>();
-  queue_->push({.signal = marker.state_});
+  if (is_gpu()) {
+    marker.gpu_ = std::make_shared<GpuMarker>(gpu_queue_->record());
+  } else {
+    marker.state_ = std::make_shared<Marker::State>();
+    queue_->push({.signal = marker.state_});
+  }
   return marker;
 }
 
 void Stream::wait(const Marker& marker) {
-  if (marker.state_) queue_->push({.wait_for = marker.state_});
+  if (marker.gpu_ && is_gpu()) return gpu_queue_->wait(*marker.gpu_);
+  if (marker.gpu_) return launch_blocking([marker] { marker.sync(); });
+  if (!marker.state_) return;
+  if (is_gpu())
+    fail(HT_UNSUPPORTED, "the stream is on a GPU, so it cannot wait for one on the CPU; call ",
+         "ht_event_sync instead");
+  queue_->push({.wait_for = marker.state_});
 }
 
 }  // namespace ht

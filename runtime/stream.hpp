@@ -1,4 +1,4 @@
-// Streams: queues of work with a thread each, ordered among themselves only by markers.
+// Streams: queues of work, ordered among themselves only by markers. On the CPU each has a thread.
 #pragma once
 
 #include <functional>
@@ -6,6 +6,7 @@
 
 #include "halotile/stream.h"
 #include "runtime/cpu.hpp"
+#include "runtime/gpu_queue.hpp"
 
 namespace ht {
 
@@ -23,6 +24,7 @@ class Marker {
  private:
   friend class Stream;
   std::shared_ptr<State> state_;
+  std::shared_ptr<const GpuMarker> gpu_;
 };
 
 class Stream {
@@ -36,9 +38,16 @@ class Stream {
   const ht_stream_desc& desc() const { return desc_; }
   ht_device device() const { return desc_.device; }
   Cpu cpu() const { return {static_cast<Isa>(desc_.isa), desc_.threads, team_.get()}; }
+  bool is_gpu() const { return gpu_queue_ != nullptr; }
+  const Gpu& gpu() const { return gpu_queue_->gpu(); }
+  // Refuses a CPU stream.
+  const GpuQueue& graphs() const;
 
+  // On a GPU, `work` is called at once, and queues the kernels.
   void launch(std::function<void()> work);
+  void clear(std::byte* data, size_t bytes);
   // For work that waits on other ranks, and so must not hold up this rank's other streams.
+  // Only on the CPU.
   void launch_blocking(std::function<void()> work);
 
   Marker record();
@@ -50,6 +59,7 @@ class Stream {
   ht_stream_desc desc_;
   std::unique_ptr<Team> team_;
   std::unique_ptr<Queue> queue_;
+  std::unique_ptr<GpuQueue> gpu_queue_;
 };
 
 }  // namespace ht

@@ -6,7 +6,8 @@
 #include "halotile/stream.h"
 
 /* y = x. Copies any dtype to itself, and converts between floats, rounding to nearest
- * even. This is also how data enters and leaves a device. */
+ * even. This is also how data enters and leaves a GPU: on its stream, one of the two may be
+ * on the CPU, if both are dense and of one shape and dtype. */
 HT_API ht_status ht_copy(const ht_tensor* x, const ht_tensor* y, ht_stream* stream);
 
 /* y = value. */

@@ -16,6 +16,10 @@ typedef struct ht_gemm_args {
   const ht_tensor* bias;     /* optional, [N] */
   const ht_tensor* residual; /* optional, in c's dtype; may be c itself */
   const ht_tensor* c;
+  /* If not 0, cuBLASLt does the work on a GPU that has it (see ht_gpu_info). That is faster,
+   * and repeatable; but bias is rounded to c's dtype first, and a row's bits may depend on
+   * M and on the layout. */
+  int32_t prefer_vendor;
 } ht_gemm_args;
 
 HT_API ht_status ht_gemm_workspace(const ht_gemm_args* args, const ht_stream* stream,

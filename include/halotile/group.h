@@ -4,6 +4,8 @@
  * order whichever streams they are on. Tensors are dense, and are taken as flat arrays.
  * Sums are made in fp32 in rank order and rounded once, so all ranks get the same bits.
  *
+ * On a GPU stream, only a group of one is supported.
+ *
  * No call hangs. If a rank dies, freezes, leaves, is too late or makes a different call,
  * the streams of the others fail with a message that names it, the outputs of the failed
  * collective are undefined, and every later call on the group returns that failure. */

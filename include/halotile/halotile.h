@@ -11,12 +11,15 @@
  *            strides may be freed on return; tensor data and workspace must live until
  *            the stream has passed the call. Faults surface at ht_stream_sync().
  * Memory     An op allocates no device memory and never waits. One that needs scratch
- *            has a _workspace query, which takes the same arguments and ignores their
- *            data pointers.
+ *            has a _workspace query, which takes the same arguments. It looks at a data
+ *            pointer only for its alignment; null counts as aligned.
  * Layout     Shapes are logical and any strides are right. A last stride of 1
- *            (channels-last) is the fast layout.
+ *            (channels-last) is the fast layout. On a GPU, attention, convolution and GEMM
+ *            copy a tensor into the workspace unless its last dimension is also a multiple
+ *            of 8, and its address and other strides are multiples of 16 bytes.
  * Aliasing   An output overlaps nothing else in the call.
- * Precision  "Float" means fp32, bf16 or fp16. Arithmetic is fp32, rounded once.
+ * Precision  "Float" means fp32, bf16 or fp16. Arithmetic is fp32, rounded once; but on a
+ *            GPU, attention also rounds its weights to the dtype of v.
  * Bits       For one build on one kind of device, results never depend on the thread
  *            count, the layout or the run, and a sample's outputs and input gradients
  *            never depend on the rest of its batch.
@@ -31,6 +34,7 @@
 #include "halotile/elementwise.h"
 #include "halotile/embedding.h"
 #include "halotile/gemm.h"
+#include "halotile/gpu.h"
 #include "halotile/group.h"
 #include "halotile/group_norm.h"
 #include "halotile/memory.h"

@@ -24,6 +24,12 @@ typedef struct ht_stream_desc {
    * such streams is held back until the host waits, then runs in a legal order drawn
    * from the seeds, so that a missing wait gives a wrong answer. */
   uint64_t shuffle_seed;
+  /* On a GPU, which ignores the three fields above. The caller's cudaStream_t, which must be
+   * of this device and outlive the stream; the default stream is cudaStreamLegacy. Default:
+   * a new one. */
+  void* cuda_stream;
+  /* If not 0, fp32 convolution and GEMM round their inputs to 11 bits, for tensor cores. */
+  int32_t tf32;
 } ht_stream_desc;
 
 /* desc may be null, for the defaults. */
@@ -35,12 +41,18 @@ HT_API ht_status ht_stream_destroy(ht_stream* stream);
 /* Fills desc, up to its struct_size, with the settings that the stream ended up with. */
 HT_API ht_status ht_stream_describe(const ht_stream* stream, ht_stream_desc* desc);
 
-/* Waits for all work queued so far. Once some work has failed, the stream skips the
- * rest and every sync returns that failure; so does a stream that waited for it. */
+/* Waits for all work queued so far. Once some work has failed, later outputs are undefined
+ * and every sync returns that failure; so does a stream that waited for it. */
 HT_API ht_status ht_stream_sync(ht_stream* stream);
 
-/* Makes later work on the stream wait for the event as it is recorded now. */
+/* Makes later work on the stream wait for the event as it is recorded now. A GPU stream
+ * cannot wait for a CPU stream: sync the event instead. */
 HT_API ht_status ht_stream_wait(ht_stream* stream, const ht_event* event);
+
+/* Names the calls that this thread makes in between, for a profiler of the stream's device:
+ * an NVTX range on a GPU. Each op has a range of its own, too. */
+HT_API ht_status ht_range_push(const char* name, const ht_stream* stream);
+HT_API ht_status ht_range_pop(const ht_stream* stream);
 
 /* A new event counts as done. */
 HT_API ht_status ht_event_create(ht_event** event);

@@ -6,8 +6,9 @@
 
 enum { HT_MAX_RANK = 6 };
 
-/* DLPack's device types. */
-enum { HT_DEVICE_CPU = 1, HT_DEVICE_CUDA = 2 };
+/* DLPack's device types. CUDA_HOST is pinned host memory, which a GPU can copy to or from
+ * while it computes; a tensor in it counts as on the CPU. */
+enum { HT_DEVICE_CPU = 1, HT_DEVICE_CUDA = 2, HT_DEVICE_CUDA_HOST = 3 };
 
 typedef struct ht_device {
   int32_t type;

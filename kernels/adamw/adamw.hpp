@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "halotile/optimizer.h"
+#include "kernels/adamw/factors.hpp"
 #include "runtime/operands.hpp"
 #include "runtime/plan.hpp"
 #include "runtime/stream.hpp"
@@ -13,11 +14,11 @@ Plan plan_adamw(const ht_adamw_args& args, Operands& operands, const Stream& str
 
 struct AdamW {
   struct Tensors {
-    View parameter, gradient, first_moment, second_moment;
+    View parameter, gradient, first_moment, second_moment, average, copy;
   };
   std::vector<Tensors> tensors;
-  View rate, step, gradient_scale, gradient_norm;
-  double beta1, beta2, eps, weight_decay, max_norm;
+  View rate, step, gradient_scale, gradient_norm, average_decay;
+  AdamWSettings settings;
 };
 Plan plan_on_cpu(AdamW op, Cpu cpu);
 

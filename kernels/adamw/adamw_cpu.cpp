@@ -2,7 +2,7 @@
 
 #include "kernels/adamw/adamw.hpp"
 #include "kernels/adamw/adamw_simd.hpp"
-#include "runtime/error.hpp"
+#include "runtime/fault.hpp"
 
 namespace ht {
 namespace {
@@ -11,22 +11,10 @@ constexpr int64_t kChunk = 32768;
 
 AdamWFactors factors_of(const AdamW& op) {
   const int64_t step = op.step.element<int64_t>();
-  if (step < 1) refuse("in AdamW, step is ", step, ", but steps are counted from 1");
-  const double rate = op.rate.element<float>();
-  double gradient = op.gradient_scale ? op.gradient_scale.element<float>() : 1;
-  if (op.max_norm > 0)
-    gradient *= std::min(1.0, op.max_norm / (op.gradient_norm.element<float>() + 1e-6));
-  const auto correction = [step](double beta) { return 1 - std::pow(beta, step); };
-  const auto narrow = [](double value) { return static_cast<float>(value); };
-  return {narrow(gradient),
-          narrow(op.beta1),
-          narrow(1 - op.beta1),
-          narrow(op.beta2),
-          narrow(1 - op.beta2),
-          narrow(rate * op.weight_decay),
-          narrow(rate / correction(op.beta1)),
-          narrow(1 / std::sqrt(correction(op.beta2))),
-          narrow(op.eps)};
+  if (step < 1) Fault{Fault::kAdamWStep, step}.report();
+  const auto read = [](const View& scalar) { return scalar ? scalar.element<float>() : 1; };
+  return AdamWFactors::of(op.settings, {step, read(op.rate), read(op.gradient_scale),
+                                        read(op.gradient_norm), read(op.average_decay)});
 }
 
 }  // namespace
@@ -44,10 +32,11 @@ Plan plan_on_cpu(AdamW op, Cpu cpu) {
       const auto index = std::ranges::upper_bound(first_task, task) - first_task.begin() - 1;
       const AdamW::Tensors& tensors = op.tensors[index];
       const Range chunk = Blocks{tensors.parameter.shape[0], kChunk}[task - first_task[index]];
+      const auto part = [&](const View& view) { return Matrix::of(view, chunk.first); };
       simd_table<AdamWKernels>(cpu).update(
-          factors, Matrix::of(tensors.parameter, chunk.first),
-          Matrix::of(tensors.gradient, chunk.first), Matrix::of(tensors.first_moment, chunk.first),
-          Matrix::of(tensors.second_moment, chunk.first), chunk.count);
+          factors,
+          {part(tensors.parameter), part(tensors.gradient), part(tensors.first_moment),
+           part(tensors.second_moment), part(tensors.average), part(tensors.copy), chunk.count});
     });
   });
 }

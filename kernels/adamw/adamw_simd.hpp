@@ -1,23 +1,18 @@
 #pragma once
 
+#include "kernels/adamw/factors.hpp"
 #include "kernels/simd/dispatch.hpp"
 #include "kernels/simd/matrix.hpp"
 
 namespace ht {
 
-// One step's constants, worked out once in fp64.
-struct AdamWFactors {
-  float gradient;  // scale times clip
-  float beta1, one_minus_beta1, beta2, one_minus_beta2;
-  float decay;            // rate * weight_decay
-  float step_size;        // rate / (1 - beta1^step)
-  float root_correction;  // 1 / sqrt(1 - beta2^step)
-  float eps;
+struct AdamWRun {
+  Matrix parameter, gradient, first_moment, second_moment, average, copy;
+  int64_t count;
 };
 
 struct AdamWKernels {
-  void (*update)(AdamWFactors factors, Matrix parameter, Matrix gradient, Matrix first_moment,
-                 Matrix second_moment, int64_t count);
+  void (*update)(AdamWFactors factors, AdamWRun run);
 };
 HT_DECLARE_SIMD_TABLE(AdamWKernels);
 

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "kernels/dispatch.hpp"
 #include "runtime/sized_struct.hpp"
 
 namespace ht {
@@ -50,7 +51,7 @@ Plan plan_attention_forward(const ht_attention_forward_args& args, Operands& ope
                             const Stream& stream) {
   const View out = operands.output(args.out, "out");
   const View lse = operands.optional_output(args.lse, "lse");
-  return plan_on_cpu(check(args, operands, out, lse), stream.cpu());
+  return plan_on(stream, check(args, operands, out, lse));
 }
 
 Plan plan_attention_backward(const ht_attention_backward_args& args, Operands& operands,
@@ -67,7 +68,7 @@ Plan plan_attention_backward(const ht_attention_backward_args& args, Operands& o
     require_same_shape(gradient, value);
     require_same_dtype(gradient, value);
   }
-  return plan_on_cpu(op, stream.cpu());
+  return plan_on(stream, op);
 }
 
 }  // namespace ht

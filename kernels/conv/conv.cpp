@@ -2,15 +2,12 @@
 #include "kernels/conv/conv.hpp"
 
 #include "kernels/conv/correlation.hpp"
+#include "kernels/dispatch.hpp"
 #include "kernels/reduce/reduce.hpp"
 #include "runtime/sized_struct.hpp"
 
 namespace ht {
 namespace {
-
-constexpr ConvEngine kDirect{plan_direct, plan_direct_weight_gradient, 1};
-constexpr ConvEngine kDepthwise{plan_depthwise, plan_depthwise_weight_gradient, 1};
-constexpr ConvEngine kWinograd{plan_winograd, plan_winograd_weight_gradient, kWinogradTile};
 
 constexpr int64_t kMaxRows = int64_t{1} << 40;
 
@@ -51,10 +48,12 @@ int64_t whole_output_rows(const ht_conv2d_desc& desc, const View& w, int64_t hei
 
 // Depends on the layer and the whole image's height alone, so that every band and every batch of
 // one image takes the same path.
-const ConvEngine& choose_engine(const ht_conv2d_desc& desc, const View& w, int64_t height) {
+ConvEngine choose_engine(const ht_conv2d_desc& desc, const View& w, int64_t height,
+                         const Stream& stream) {
   const int64_t outputs = w.shape[0] / desc.groups;
   const int64_t inputs = w.shape[3];
-  if (desc.groups > 1 && outputs == 1 && inputs == 1) return kDepthwise;
+  if (desc.groups > 1 && outputs == 1 && inputs == 1) return ConvEngine::depthwise;
+  if (stream.is_gpu()) return ConvEngine::direct;
   const bool fits = desc.groups == 1 && desc.stride_h == 1 && desc.stride_w == 1 &&
                     w.shape[1] == 3 && w.shape[2] == 3;
   // With few channels the transforms cost more than they save. With very many, the transformed
@@ -62,30 +61,32 @@ const ConvEngine& choose_engine(const ht_conv2d_desc& desc, const View& w, int64
   const int64_t rows = whole_output_rows(desc, w, height);
   const bool pays = std::min(inputs, outputs) >= 16 && rows >= kWinogradTile &&
                     (inputs * outputs <= int64_t{512} * 512 || rows >= 32);
-  return desc.algorithm == HT_CONV_AUTO && fits && pays ? kWinograd : kDirect;
+  return desc.algorithm == HT_CONV_AUTO && fits && pays ? ConvEngine::winograd : ConvEngine::direct;
 }
 
-Range needed_rows(const ht_conv2d_desc& desc, const View& w, int64_t y_rows) {
+Range needed_rows(const ht_conv2d_desc& desc, const View& w, int64_t y_rows, const Stream& stream) {
   const int64_t whole = whole_output_rows(desc, w, desc.whole_height);
   require_range("y_first_row", desc.y_first_row, 0, whole);
   if (y_rows < 0 || y_rows > whole - desc.y_first_row)
     refuse("the band has ", y_rows, " output rows from row ", desc.y_first_row,
            ", but the whole output has ", whole);
   if (y_rows == 0) return {};
-  const int64_t tile = choose_engine(desc, w, desc.whole_height).tile_rows;
+  const int64_t tile =
+      choose_engine(desc, w, desc.whole_height, stream) == ConvEngine::winograd ? kWinogradTile : 1;
   const auto inside = [&](int64_t row) { return std::clamp<int64_t>(row, 0, desc.whole_height); };
   const int64_t first = inside(desc.y_first_row / tile * tile * desc.stride_h - desc.pad_top);
   const int64_t last_output = round_up(desc.y_first_row + y_rows, tile) - 1;
   return {first, inside(last_output * desc.stride_h - desc.pad_top + w.shape[1]) - first};
 }
 
-void check_band(const ht_conv2d_desc& desc, const View& x, const View& w, const View& y) {
+void check_band(const ht_conv2d_desc& desc, const View& x, const View& w, const View& y,
+                const Stream& stream) {
   require_range("x_first_row", desc.x_first_row, 0, desc.whole_height);
   const Range held{desc.x_first_row, x.shape[1]};
   if (held.end() > desc.whole_height)
     refuse("x has ", held.count, " rows from row ", held.first, ", but whole_height is ",
            desc.whole_height);
-  const Range needed = needed_rows(desc, w, y.shape[1]);
+  const Range needed = needed_rows(desc, w, y.shape[1], stream);
   if (needed.count > 0 && (needed.first < held.first || needed.end() > held.end()))
     refuse("x has ", held.count, " rows from row ", held.first, ", but this band needs ",
            needed.count, " from row ", needed.first, "; ask ht_conv2d_input_rows for the halo");
@@ -101,13 +102,9 @@ View by_group(const View& w, int64_t groups) {
   return view;
 }
 
-struct Layer {
-  Correlation op;
-  const ConvEngine& engine;
-};
-
 // `y` is the output or its gradient.
-Layer check_layer(const ht_conv2d_desc* given, const View& x, const View& w, const View& y) {
+Correlation check_layer(const ht_conv2d_desc* given, const View& x, const View& w, const View& y,
+                        const Stream& stream) {
   const ht_conv2d_desc desc = read_desc(given);
   require_rank(x, 4, "[N,H,W,C]");
   require_rank(y, 4, "[N,P,Q,K]");
@@ -130,17 +127,17 @@ Layer check_layer(const ht_conv2d_desc* given, const View& x, const View& w, con
            height + desc.pad_top + desc.pad_bottom, "x", x.shape[2] + pad_w,
            "; add padding or use a larger input");
   require_shape(y, {x.shape[0], is_band ? y.shape[1] : rows, cols, w.shape[0]}, "[N,P,Q,K]");
-  if (is_band) check_band(desc, x, w, y);
+  if (is_band) check_band(desc, x, w, y, stream);
 
-  return {{.x = x,
-           .w = by_group(w, desc.groups),
-           .y = y,
-           .stride_h = desc.stride_h,
-           .stride_w = desc.stride_w,
-           .pad_top = desc.pad_top + desc.x_first_row - desc.y_first_row * desc.stride_h,
-           .pad_left = desc.pad_left,
-           .first_row = desc.y_first_row},
-          choose_engine(desc, w, height)};
+  return {.engine = choose_engine(desc, w, height, stream),
+          .x = x,
+          .w = by_group(w, desc.groups),
+          .y = y,
+          .stride_h = desc.stride_h,
+          .stride_w = desc.stride_w,
+          .pad_top = desc.pad_top + desc.x_first_row - desc.y_first_row * desc.stride_h,
+          .pad_left = desc.pad_left,
+          .first_row = desc.y_first_row};
 }
 
 void check_biases(const View& bias, const View& sample_bias, const View& y) {
@@ -163,12 +160,13 @@ void keep_phase(Correlation& op, int dim, int64_t phase, int64_t stride, int64_t
   pad = taps - 1 - (phase + pad - first_tap) / stride;
 }
 
-Plan plan_input_gradient(const Layer& layer, const View& dx, const View& residual, Cpu cpu) {
-  const Correlation& forward = layer.op;
+Plan plan_input_gradient(const Correlation& forward, const View& dx, const View& residual,
+                         const Stream& stream) {
   Plan plan;
   for (int64_t h = 0; h < std::min(forward.stride_h, dx.shape[1]); ++h) {
     for (int64_t w = 0; w < std::min(forward.stride_w, dx.shape[2]); ++w) {
-      Correlation op{.x = forward.y,
+      Correlation op{.engine = forward.engine,
+                     .x = forward.y,
                      .w = forward.w.transposed(1, 4),
                      .y = dx,
                      .residual = residual,
@@ -176,7 +174,7 @@ Plan plan_input_gradient(const Layer& layer, const View& dx, const View& residua
                      .pad_left = forward.pad_left};
       keep_phase(op, 1, h, forward.stride_h, op.pad_top);
       keep_phase(op, 2, w, forward.stride_w, op.pad_left);
-      plan.then(layer.engine.correlate(op, cpu));
+      plan.then(plan_on(stream, op));
     }
   }
   return plan;
@@ -190,14 +188,14 @@ Plan plan_conv2d_forward(const ht_conv2d_forward_args& args, Operands& operands,
   const View w = operands.input(args.w, "w");
   const View residual = operands.optional_input(args.residual, "residual");
   const View y = operands.output(args.y, "y", {residual});
-  auto [op, engine] = check_layer(args.desc, x, w, y);
+  Correlation op = check_layer(args.desc, x, w, y, stream);
   op.bias = operands.optional_input(args.bias, "bias");
   op.sample_bias = operands.optional_input(args.sample_bias, "sample_bias");
   op.residual = residual;
   check_biases(op.bias, op.sample_bias, y);
   require_same_shape(residual, y);
   require_same_dtype(residual, y);
-  return y.elements() == 0 ? Plan() : engine.correlate(op, stream.cpu());
+  return y.elements() == 0 ? Plan() : plan_on(stream, op);
 }
 
 Plan plan_conv2d_backward(const ht_conv2d_backward_args& args, Operands& operands,
@@ -210,7 +208,7 @@ Plan plan_conv2d_backward(const ht_conv2d_backward_args& args, Operands& operand
   const View dw = operands.optional_output(args.dw, "dw");
   const View dbias = operands.optional_output(args.dbias, "dbias");
   const View dsample_bias = operands.optional_output(args.dsample_bias, "dsample_bias");
-  const Layer layer = check_layer(args.desc, x, w, dy);
+  const Correlation layer = check_layer(args.desc, x, w, dy, stream);
   for (const View& view : {dx, dx_residual}) {
     require_same_shape(view, x);
     require_same_dtype(view, x);
@@ -219,15 +217,14 @@ Plan plan_conv2d_backward(const ht_conv2d_backward_args& args, Operands& operand
   require_same_dtype_or_f32(dw, w);
   check_biases(dbias, dsample_bias, dy);
 
-  const Cpu cpu = stream.cpu();
   Plan plan;
-  if (dbias || dsample_bias) plan.then(plan_on_cpu(ChannelSums{dy, dsample_bias, dbias}, cpu));
+  if (dbias || dsample_bias) plan.then(plan_on(stream, ChannelSums{dy, dsample_bias, dbias}));
   if (dw) {
-    Correlation op = layer.op;
+    WeightGradient op{layer};
     op.w = by_group(dw, op.groups());
-    plan.then(layer.engine.weight_gradient(op, cpu));
+    plan.then(plan_on(stream, op));
   }
-  if (dx && dx.elements() > 0) plan.then(plan_input_gradient(layer, dx, dx_residual, cpu));
+  if (dx && dx.elements() > 0) plan.then(plan_input_gradient(layer, dx, dx_residual, stream));
   return plan;
 }
 
@@ -237,7 +234,7 @@ Range conv2d_input_rows(const ht_conv2d_desc* given, const ht_tensor* w, int64_t
   require_range("whole_height", desc.whole_height, 1, kMaxRows);
   const View weights = Operands(stream.device()).input(w, "w");
   check_weights(weights, desc);
-  return needed_rows(desc, weights, y_rows);
+  return needed_rows(desc, weights, y_rows, stream);
 }
 
 }  // namespace ht

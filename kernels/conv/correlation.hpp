@@ -7,12 +7,14 @@
 
 namespace ht {
 
+enum class ConvEngine { direct, depthwise, winograd };
+
 // y[n,p,q,(g,k)] = sum over r,s,c of
 //     x[n, p*stride_h + r - pad_top, q*stride_w + s - pad_left, (g,c)] * w[g,k,r,s,c]
 //
-// y's shape says how far p and q go, and the pads may be negative. For a weight gradient, y is
-// given and w is the result.
+// y's shape says how far p and q go, and the pads may be negative.
 struct Correlation {
+  ConvEngine engine = ConvEngine::direct;
   View x, w, y;
   View bias, sample_bias, residual;
   int64_t stride_h = 1, stride_w = 1;
@@ -26,11 +28,8 @@ struct Correlation {
   int64_t inputs() const { return w.shape[4]; }  // a group
 };
 
-struct ConvEngine {
-  Plan (*correlate)(const Correlation&, Cpu);
-  Plan (*weight_gradient)(const Correlation&, Cpu);
-  int64_t tile_rows;  // output rows that are computed together, from each other's inputs
-};
+// Here y is given, and w is the result.
+struct WeightGradient : Correlation {};
 
 Plan plan_direct(const Correlation& op, Cpu cpu);
 Plan plan_direct_weight_gradient(const Correlation& op, Cpu cpu);
@@ -39,9 +38,20 @@ Plan plan_direct_weight_gradient(const Correlation& op, Cpu cpu);
 Plan plan_depthwise(const Correlation& op, Cpu cpu);
 Plan plan_depthwise_weight_gradient(const Correlation& op, Cpu cpu);
 
-// 3x3, stride 1, one group.
+// 3x3, stride 1, one group. A tile's rows are computed together, from each other's inputs.
 constexpr int kWinogradTile = 4;
 Plan plan_winograd(const Correlation& op, Cpu cpu);
 Plan plan_winograd_weight_gradient(const Correlation& op, Cpu cpu);
+
+inline Plan plan_on_cpu(const Correlation& op, Cpu cpu) {
+  constexpr std::array kByEngine{plan_direct, plan_depthwise, plan_winograd};
+  return kByEngine[static_cast<int>(op.engine)](op, cpu);
+}
+
+inline Plan plan_on_cpu(const WeightGradient& op, Cpu cpu) {
+  constexpr std::array kByEngine{plan_direct_weight_gradient, plan_depthwise_weight_gradient,
+                                 plan_winograd_weight_gradient};
+  return kByEngine[static_cast<int>(op.engine)](op, cpu);
+}
 
 }  // namespace ht

@@ -1,5 +1,6 @@
 #include "kernels/elementwise/elementwise.hpp"
 
+#include "kernels/dispatch.hpp"
 #include "runtime/error.hpp"
 
 namespace ht {
@@ -12,7 +13,25 @@ Plan to_plan(Elementwise op, const Stream& stream) {
     if (!is_raw_copy) require_float(input);
     input = input.broadcast_to(op.output.dims(), op.output.name);
   }
-  return Plan([op = std::move(op), cpu = stream.cpu()](std::byte*) { run_on_cpu(op, cpu); });
+  return plan_on(stream, std::move(op));
+}
+
+Plan plan_transfer(const ht_tensor* x, const ht_tensor* y, const Stream& stream) {
+  const auto checked = [&](const ht_tensor* tensor, const char* name) {
+    Operands operands(is_on_host(tensor) ? ht_device{HT_DEVICE_CPU, 0} : stream.device());
+    const View view = operands.input(tensor, name);
+    operands.check_memory();
+    return view;
+  };
+  const View from = checked(x, "x"), to = checked(y, "y");
+  require_same_shape(to, from);
+  if (from.dtype != to.dtype || !from.is_dense() || !to.is_dense())
+    refuse("x is ", from.is_dense() ? "" : "not ", "dense ", name_of(from.dtype), " and y is ",
+           to.is_dense() ? "" : "not ", "dense ", name_of(to.dtype), ", but between the CPU and a ",
+           "GPU both must be dense and of one dtype; rearrange them with a second copy");
+  return Plan([=, gpu = stream.gpu()](std::byte*) {
+    gpu_backend().copy(gpu, to.data, from.data, to.elements() * size_of(to.dtype));
+  });
 }
 
 void require_doubled(const View& large, const View& small) {
@@ -35,6 +54,7 @@ View in_pairs(View view, int dim, bool repeats) {
 }  // namespace
 
 Plan plan_copy(const ht_tensor* x, const ht_tensor* y, Operands& operands, const Stream& stream) {
+  if (stream.is_gpu() && is_on_host(x) != is_on_host(y)) return plan_transfer(x, y, stream);
   const View from = operands.input(x, "x");
   return to_plan({Formula::copy, {from}, operands.output(y, "y", {from})}, stream);
 }

@@ -31,9 +31,14 @@ struct Elementwise {
   std::vector<View> inputs;  // of the output's shape
   View output;
   float low = 0, high = 0;  // clamp's limits; fill's value is low
+
+  // Leaves every view with HT_MAX_RANK dimensions: those of size 1 first, then the others in the
+  // order of the output's memory, merged where all operands allow it.
+  void simplify();
 };
 constexpr int kMaxElementwiseInputs = 65;  // a part from each of 64 ranks, and a running sum
 
+Plan plan_on_cpu(Elementwise op, Cpu cpu);
 // Runs at once, on the calling thread's team.
 void run_on_cpu(Elementwise op, Cpu cpu);
 

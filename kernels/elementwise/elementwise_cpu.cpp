@@ -1,6 +1,4 @@
-// Brings the operands to as few dimensions as their strides allow, then hands tiles of the last
-// two to the vector code.
-#include <cstdlib>
+// Hands tiles of the last two dimensions to the vector code.
 #include <cstring>
 
 #include "kernels/elementwise/elementwise.hpp"
@@ -12,43 +10,6 @@ namespace {
 
 constexpr int64_t kTileElements = 16384;
 constexpr int kLast = HT_MAX_RANK - 1;
-
-template <class Action>
-void for_each_view(Elementwise& op, const Action& action) {
-  for (View& input : op.inputs) action(input);
-  action(op.output);
-}
-
-// Leaves every view with HT_MAX_RANK dimensions: those of size 1 first, then the others in the
-// order of the output's memory, merged where all operands allow it.
-void simplify(Elementwise& op) {
-  for_each_view(op, [](View& view) {
-    for (; view.rank < HT_MAX_RANK; ++view.rank) view.shape[view.rank] = 1;
-  });
-  const View& out = op.output;
-  const auto key = [&](int dim) {
-    return out.shape[dim] == 1 ? INT64_MAX : std::abs(out.strides[dim]);
-  };
-  const auto sort = [&] {
-    for (int dim = 1; dim <= kLast; ++dim)
-      for (int at = dim; at > 0 && key(at - 1) < key(at); --at)
-        for_each_view(op, [at](View& view) { view = view.transposed(at - 1, at); });
-  };
-  sort();
-  for (int outer = 0; outer < kLast; ++outer) {
-    const int inner = outer + 1;
-    bool merges = true;
-    for_each_view(op, [&](const View& view) {
-      merges = merges && view.strides[outer] == view.strides[inner] * view.shape[inner];
-    });
-    if (merges)
-      for_each_view(op, [&](View& view) {
-        view.shape[inner] *= view.shape[outer];
-        view.shape[outer] = 1;
-      });
-  }
-  sort();
-}
 
 // Same dtype: moves bits, so integers work and a NaN keeps its payload.
 template <class Element>
@@ -79,7 +40,7 @@ void copy_tile(Matrix from, Matrix to, int64_t rows, int64_t cols, Cpu cpu) {
 
 void run_on_cpu(Elementwise op, Cpu cpu) {
   if (op.output.elements() == 0) return;
-  simplify(op);
+  op.simplify();
   const auto& shape = op.output.shape;
   // A tile keeps enough rows for a transposing copy to fill its vectors.
   const int64_t widest = kTileElements / std::min(shape[kLast - 1], kMaxLanes);
@@ -109,6 +70,10 @@ void run_on_cpu(Elementwise op, Cpu cpu) {
                        window(op.output), rows.count, cols.count});
     }
   });
+}
+
+Plan plan_on_cpu(Elementwise op, Cpu cpu) {
+  return Plan([op = std::move(op), cpu](std::byte*) { run_on_cpu(op, cpu); });
 }
 
 }  // namespace ht

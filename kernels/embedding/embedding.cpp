@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "kernels/dispatch.hpp"
 #include "runtime/sized_struct.hpp"
 
 namespace ht {
@@ -14,7 +15,7 @@ Plan to_plan(const Embedding& op, const Stream& stream) {
   require_dtype(op.indices, DType::i64);
   require_float(op.table);
   require_float(op.rows);
-  return plan_on_cpu(op, stream.cpu());
+  return plan_on(stream, op);
 }
 
 }  // namespace
@@ -48,7 +49,7 @@ Plan plan_timestep_embedding(const ht_timestep_embedding_desc* desc, const ht_te
   if (half > 0 && !(op.desc.frequency_shift < static_cast<float>(half)))
     refuse("frequency_shift is ", op.desc.frequency_shift,
            ", but must be less than D / 2 = ", half);
-  return plan_on_cpu(op, stream.cpu());
+  return plan_on(stream, op);
 }
 
 }  // namespace ht

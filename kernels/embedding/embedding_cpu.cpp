@@ -3,7 +3,7 @@
 #include "kernels/embedding/embedding.hpp"
 #include "kernels/reduce/reduce_simd.hpp"
 #include "kernels/simd/tiles.hpp"
-#include "runtime/error.hpp"
+#include "runtime/fault.hpp"
 
 namespace ht {
 namespace {
@@ -14,8 +14,7 @@ void check_indices(const Embedding& op) {
   for (int64_t n = 0; n < op.indices.shape[0]; ++n) {
     const int64_t index = op.indices.element<int64_t>(n);
     if (index < 0 || index >= op.table.shape[0])
-      refuse("in an embedding, indices[", n, "] is ", index, ", but must be from 0 to ",
-             op.table.shape[0] - 1, ", the table's last row");
+      Fault{Fault::kEmbeddingIndex, index, n, op.table.shape[0] - 1}.report();
   }
 }
 

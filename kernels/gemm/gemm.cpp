@@ -1,5 +1,6 @@
 #include "kernels/gemm/gemm.hpp"
 
+#include "kernels/dispatch.hpp"
 #include "runtime/error.hpp"
 
 namespace ht {
@@ -24,7 +25,7 @@ Plan plan_gemm(const ht_gemm_args& args, Operands& operands, const Stream& strea
   require_same_dtype_or_f32(bias, a);
   require_same_dtype_or_f32(c, a);
   require_same_dtype(residual, c);
-  return plan_on_cpu(Gemm{a, b, bias, residual, c}, stream.cpu());
+  return plan_on(stream, Gemm{a, b, bias, residual, c, args.prefer_vendor != 0});
 }
 
 }  // namespace ht

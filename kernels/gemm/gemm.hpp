@@ -11,6 +11,7 @@ Plan plan_gemm(const ht_gemm_args& args, Operands& operands, const Stream& strea
 
 struct Gemm {
   View a, b, bias, residual, c;
+  bool prefers_vendor = false;
 };
 Plan plan_on_cpu(const Gemm& gemm, Cpu cpu);
 

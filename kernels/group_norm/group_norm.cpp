@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "kernels/dispatch.hpp"
 #include "runtime/sized_struct.hpp"
 
 namespace ht {
@@ -62,7 +63,7 @@ Plan plan_forward(const ht_group_norm_forward_args& args, Operands& operands, co
   check_like_input(y, norm.x);
   if (!stats_given && norm.x.shape[1] == 0)
     refuse("x is ", norm.x.dims(), " ([N,H,W,C]), but statistics need at least one row");
-  return plan_on_cpu(GroupNormForward{norm, y, stats_given}, stream.cpu());
+  return plan_on(stream, GroupNormForward{norm, y, stats_given});
 }
 
 }  // namespace
@@ -85,7 +86,7 @@ Plan plan_group_norm_row_stats(const ht_group_norm_desc* given, const ht_tensor*
   check_input(op.x, desc);
   require_shape(op.row_stats, {op.x.shape[0], op.x.shape[1], desc.groups, 2}, "[N,H,groups,2]");
   require_dtype(op.row_stats, DType::f32);
-  return plan_on_cpu(op, stream.cpu());
+  return plan_on(stream, op);
 }
 
 Plan plan_group_norm_merge_stats(const ht_group_norm_desc* given, const ht_tensor* row_stats,
@@ -101,7 +102,7 @@ Plan plan_group_norm_merge_stats(const ht_group_norm_desc* given, const ht_tenso
   require_range("row_elements", row_elements, 1, INT64_MAX);
   require_dtype(op.row_stats, DType::f32);
   check_stats(op.stats, shape[0], desc.groups);
-  return plan_on_cpu(op, stream.cpu());
+  return plan_on(stream, op);
 }
 
 Plan plan_group_norm_backward(const ht_group_norm_backward_args& args, Operands& operands,
@@ -128,7 +129,7 @@ Plan plan_group_norm_backward(const ht_group_norm_backward_args& args, Operands&
     refuse("whole_height is ", op.whole_height, ", but whole_sums is null; a band needs both");
   else
     op.whole_height = x.shape[1];
-  return plan_on_cpu(op, stream.cpu());
+  return plan_on(stream, op);
 }
 
 }  // namespace ht

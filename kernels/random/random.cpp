@@ -1,5 +1,6 @@
 #include "kernels/random/random.hpp"
 
+#include "kernels/dispatch.hpp"
 #include "runtime/sized_struct.hpp"
 
 namespace ht {
@@ -15,7 +16,7 @@ Plan plan_random(const ht_random_desc* desc, const ht_tensor* sequences, const h
   require_dtype(op.sequences, DType::i64);
   require_float(op.y);
   if (op.desc.scale == 0) op.desc.scale = 1;
-  return plan_on_cpu(op, stream.cpu());
+  return plan_on(stream, op);
 }
 
 }  // namespace ht

@@ -1,5 +1,6 @@
 #include "kernels/reduce/reduce.hpp"
 
+#include "kernels/dispatch.hpp"
 #include "runtime/error.hpp"
 
 namespace ht {
@@ -12,7 +13,7 @@ Plan plan_channel_sums(const ht_channel_sums_args& args, Operands& operands, con
   require_shape(op.per_sample, {op.x.shape[0], op.x.shape[3]}, "[N,C]");
   require_shape(op.total, {op.x.shape[3]}, "[C]");
   for (const View& view : {op.x, op.per_sample, op.total}) require_float(view);
-  return plan_on_cpu(op, stream.cpu());
+  return plan_on(stream, op);
 }
 
 Plan plan_mse_loss(const ht_tensor* prediction, const ht_tensor* target, const ht_tensor* losses,
@@ -28,7 +29,7 @@ Plan plan_mse_loss(const ht_tensor* prediction, const ht_tensor* target, const h
   require_shape(op.losses, {op.prediction.shape[0]}, "[N]");
   for (const View& view : {op.prediction, op.target, op.losses, op.dprediction})
     require_float(view);
-  return plan_on_cpu(op, stream.cpu());
+  return plan_on(stream, op);
 }
 
 }  // namespace ht

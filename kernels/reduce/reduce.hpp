@@ -21,6 +21,15 @@ struct MseLoss {
 };
 Plan plan_on_cpu(const MseLoss& op, Cpu cpu);
 
+// On a GPU: norm = |scale| times the L2 norm of some dense fp32 arrays. Each `block` elements of
+// each are summed into one of block_sums, and those are then summed in fp64.
+struct Norm {
+  std::vector<View> parts;
+  int64_t block;
+  float* block_sums;
+  View scale, norm;
+};
+
 // Summed in fp32 lanes: for blocks of a few thousand elements.
 float sum_of_squares_on_cpu(const float* values, int64_t count, Cpu cpu);
 

@@ -1,0 +1,57 @@
+// Stages a correlation's tensors, and picks its kernel.
+#include "kernels/conv/conv_cuda.hpp"
+
+namespace ht::cuda {
+namespace {
+
+// [G,1,R,S,1] as [1,1,R,S,G].
+View channels_last(const View& w) { return w.transposed(0, 4); }
+
+void run(Launcher& on, const Correlation& op) { correlate(on, op); }
+
+void run(Launcher& on, const WeightGradient& op) {
+  if (op.engine != ConvEngine::depthwise) return add_slabs(on, sum_slabs(on, op), op.w);
+  Staged staged{op};
+  staged.x = readable(on, by_groups(op.x, 1));
+  staged.y = readable(on, by_groups(op.y, 1));
+  const auto sum = suits_depthwise_tiles(staged) ? sum_depthwise_tiles : sum_depthwise_slabs;
+  add_slabs(on, sum(on, staged), channels_last(op.w));
+}
+
+HT_RUN_ON_GPU(Correlation);
+HT_RUN_ON_GPU(WeightGradient);
+
+}  // namespace
+
+View by_groups(View view, int64_t groups) {
+  if (!view) return view;
+  const int last = view.rank++;
+  view.shape[last] = view.shape[last - 1] / groups;
+  view.strides[last] = view.strides[last - 1];
+  view.shape[last - 1] = groups;
+  view.strides[last - 1] *= view.shape[last];
+  return view;
+}
+
+void correlate(Launcher& on, const Correlation& op) {
+  if (op.y.elements() == 0) return;
+  const bool is_depthwise = op.engine == ConvEngine::depthwise;
+  const int64_t groups = is_depthwise ? 1 : op.groups();
+  const View y = by_groups(op.y, groups);
+  Staged staged{op};
+  for (View* input : {&staged.x, &staged.bias, &staged.sample_bias, &staged.residual})
+    *input = readable(on, by_groups(*input, groups));
+  staged.w = readable(on, is_depthwise ? channels_last(op.w) : op.w, Need::dense);
+  staged.y = writable(on, y);
+  if (is_depthwise && suits_depthwise_tiles(staged))
+    correlate_depthwise_tiles(on, staged);
+  else if (is_depthwise)
+    correlate_depthwise(on, staged);
+  else if (suits_patches(staged))
+    correlate_patches(on, staged);
+  else
+    correlate_gathered(on, staged);
+  write_back(on, staged.y, y);
+}
+
+}  // namespace ht::cuda

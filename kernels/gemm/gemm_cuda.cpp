@@ -1,0 +1,46 @@
+// Our own GEMM is the 1x1 convolution, or its weight gradient where the sums are long.
+#include "kernels/conv/conv_cuda.hpp"
+#include "kernels/gemm/cublaslt_cuda.hpp"
+
+namespace ht::cuda {
+namespace {
+
+// Puts `count` dimensions of size 1 before `dim`.
+View widened(View view, int dim, int count) {
+  if (!view) return view;
+  for (auto* array : {&view.shape, &view.strides})
+    std::shift_right(array->begin() + dim, array->end(), count);
+  std::fill_n(view.shape.begin() + dim, count, 1);
+  std::fill_n(view.strides.begin() + dim, count, 0);
+  view.rank += count;
+  return view;
+}
+
+View as_image(const View& matrix) { return widened(matrix, 0, 2); }
+View as_filters(const View& matrix) { return widened(widened(matrix, 1, 2), 0, 1); }
+
+void run(Launcher& on, const Gemm& op) {
+  if (op.c.elements() == 0) return;
+  const int64_t depth = op.a.shape[1];
+  if (op.prefers_vendor && depth > 0 && cublaslt_library() != nullptr)
+    return multiply_with_cublaslt(on, op);
+
+  // Past this depth, one running sum would lose more than an fp32 result may.
+  constexpr int64_t kLongSum = 2048;
+  if (op.c.dtype == DType::f32 && depth > kLongSum) {
+    const Correlation transposed{
+        .x = as_image(op.b), .w = as_filters(op.c), .y = as_image(op.a.transposed(0, 1))};
+    return add_slabs(on, sum_slabs(on, transposed, true), transposed.w,
+                     as_filters(op.bias.broadcast_to(op.c.dims(), "c")), as_filters(op.residual));
+  }
+  correlate(on, {.x = as_image(op.a),
+                 .w = as_filters(op.b.transposed(0, 1)),
+                 .y = as_image(op.c),
+                 .bias = op.bias,
+                 .residual = as_image(op.residual)});
+}
+
+HT_RUN_ON_GPU(Gemm);
+
+}  // namespace
+}  // namespace ht::cuda

@@ -1,0 +1,36 @@
+// What all host code of the CUDA backend shares.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "runtime/error.hpp"
+#include "runtime/gpu.hpp"
+
+namespace ht {
+
+// Reports a failure as "could not <action>: <reason>".
+void check(cudaError_t error, const char* action);
+
+// Makes a GPU current, and puts the caller's back afterwards.
+class OnGpu {
+ public:
+  explicit OnGpu(int index);
+  ~OnGpu();
+  OnGpu(const OnGpu&) = delete;
+  OnGpu& operator=(const OnGpu&) = delete;
+
+ private:
+  int index_, callers_;
+};
+
+inline cudaStream_t stream_of(const Gpu& gpu) { return static_cast<cudaStream_t>(gpu.stream); }
+
+// Returns true, so that it can initialise a static.
+bool offer_planner(std::string_view op, GpuBackend::AnyFunction planner);
+
+// One of NVIDIA's libraries by its soname, preferring a copy that the process holds; or null.
+void* open_library(const char* soname);
+// Null if it is absent.
+void* cublaslt_library();
+
+}  // namespace ht
