@@ -16,7 +16,7 @@ file(CONFIGURE OUTPUT cuda_calls.inc CONTENT "${calls}\n")
 
 add_library(gpusim_runtime SHARED ${sources})
 target_include_directories(gpusim_runtime PRIVATE ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_BINARY_DIR})
-target_include_directories(gpusim_runtime SYSTEM PRIVATE ${CUDA_INCLUDE_DIR})
+target_include_directories(gpusim_runtime SYSTEM PRIVATE ${CUDA_INCLUDE_DIR} ${CUBLASLT_INCLUDE_DIR})
 target_link_libraries(gpusim_runtime PRIVATE nlohmann_json::nlohmann_json)
 # Lane arithmetic wraps, as a GPU's does, and is left to the vectoriser.
 target_compile_options(gpusim_runtime PRIVATE
@@ -31,6 +31,7 @@ set_target_properties(gpusim_runtime PROPERTIES
   LINK_DEPENDS ${exports})
 add_custom_command(TARGET gpusim_runtime POST_BUILD
   COMMAND ${CMAKE_COMMAND} -E create_symlink libcudart.so.13 lib/gpusim/libcuda.so.1
+  COMMAND ${CMAKE_COMMAND} -E create_symlink libcudart.so.13 lib/gpusim/libcublasLt.so.13
   WORKING_DIRECTORY ${PROJECT_BINARY_DIR})
 
 add_executable(gpusim main.cpp)

@@ -56,7 +56,12 @@ def find(coverage_by_case):
 
 
 def apply(binary, mutant):
-    start = binary.index(f".entry {mutant.symbol}(".encode()) + len(".entry ") + mutant.offset
+    # Beside machine code lies a copy for debuggers, whose lines end in zeros.
+    start = (
+        re.search(rf"\.entry {mutant.symbol}\([\n)]".encode(), binary).start()
+        + len(".entry ")
+        + mutant.offset
+    )
     end = start + len(mutant.replacement)
     assert binary[start:end].decode() == mutant.code
     return binary[:start] + mutant.replacement.encode() + binary[end:]

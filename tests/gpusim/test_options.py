@@ -37,6 +37,7 @@ def test_counters():
     assert [line["global_sectors_read"] for line in gathers] == [4, 8, 32]
     assert [line["global_bytes_written"] for line in gathers] == [128, 128, 128]
     assert [line["global_sectors_written"] for line in gathers] == [4, 4, 4]
+    assert [line["global_sectors_missed"] for line in gathers] == [8, 12, 36]
     assert [line["bank_conflicts"] for line in gathers] == [0, 1, 31]
     assert list(gathers[2]["bank_conflicts_by_line"].values()) == [31]
     assert gathers[0]["kernel"] == "gather(int*, int const*, int)"
@@ -125,7 +126,7 @@ def test_the_program_gets_its_own_arguments_and_gives_its_status():
     ("arguments", "words"),
     [
         ([], "no program"),
-        (["--arch", "sm_70", "true"], "sm_70 not in {sm_80,sm_86,sm_89,sm_90a}"),
+        (["--arch", "sm_70", "true"], "sm_70 not in {sm_75,sm_80,sm_86,sm_89,sm_90a}"),
         (["--gpus", "0", "true"], "--gpus"),
         (["--memory", "much", "true"], "--memory"),
         (["--exakt", "true"], "no option --exakt"),

@@ -74,7 +74,7 @@ void count(const Warp& warp, const Box& box, Counters::Traffic& traffic) {
     if (chunk.inside == 0) continue;
     traffic.bytes += chunk.inside;
     const uint64_t sector = chunk.global / kSectorBytes;
-    if (std::exchange(last_sector, sector) != sector) ++traffic.sectors;
+    if (std::exchange(last_sector, sector) != sector) traffic.count_sector(sector);
   }
 }
 

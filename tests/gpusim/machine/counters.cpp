@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <span>
+#include <utility>
 
 namespace gpusim {
 namespace {
@@ -16,11 +17,20 @@ std::span<uint64_t> distinct_units(Addresses& at, Mask lanes, uint64_t unit) {
 
 }  // namespace
 
+// Direct-mapped, and a third the size of an RTX 3090's L2.
+void Counters::Traffic::count_sector(uint64_t sector) {
+  constexpr uint64_t kSlots = (2 << 20) / kSectorBytes;
+  cache.resize(kSlots);
+  ++sectors;
+  if (std::exchange(cache[sector % kSlots], sector) != sector) ++missed;
+}
+
 void Counters::count_global(const Addresses& at, Mask lanes, uint32_t bytes, bool writes) {
   Traffic& traffic = writes ? written : read;
   Addresses scratch = at;
   traffic.bytes += uint64_t{bytes} * std::popcount(lanes);
-  traffic.sectors += distinct_units(scratch, lanes, kSectorBytes).size();
+  for (const uint64_t sector : distinct_units(scratch, lanes, kSectorBytes))
+    traffic.count_sector(sector);
 }
 
 // Shared memory serves 128 bytes at once: a warp's words, half a warp's pairs or a quarter's quads.

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <map>
+#include <vector>
 
 #include "tests/gpusim/base/bits.hpp"
 
@@ -13,6 +14,10 @@ using Addresses = std::array<uint64_t, kLanes>;
 struct Counters {
   struct Traffic {
     uint64_t bytes = 0, sectors = 0;
+    uint64_t missed = 0;  // sectors that a cache of 2 MiB, empty at the launch, did not hold
+    std::vector<uint64_t> cache;
+
+    void count_sector(uint64_t sector);
   };
   Traffic read, written;
   uint64_t blocks = 0, instructions = 0, matrix_instructions = 0, multiply_adds = 0;

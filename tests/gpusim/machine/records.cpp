@@ -45,6 +45,7 @@ void write_counters(const Grid& grid) {
       {"global_bytes_written", counted.written.bytes},
       {"global_sectors_read", counted.read.sectors},
       {"global_sectors_written", counted.written.sectors},
+      {"global_sectors_missed", counted.read.missed + counted.written.missed},
       {"bank_conflicts", conflicts},
       {"bank_conflicts_by_line", by_line}};
   append_line(settings().counters_file, line);

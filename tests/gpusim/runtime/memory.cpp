@@ -1,36 +1,11 @@
 // Allocating, copying and setting memory.
-#include "tests/gpusim/memory/allocations.hpp"
 #include "tests/gpusim/runtime/module.hpp"
+#include "tests/gpusim/runtime/span.hpp"
 #include "tests/gpusim/runtime/stream.hpp"
 
 using namespace gpusim;
 
 namespace {
-
-// One side of a copy. It is looked up again when the copy runs, as it may have been freed by then.
-struct Span {
-  Span(const void* pointer, uint64_t bytes, const char* what)
-      : address(reinterpret_cast<uint64_t>(pointer)), allocation(allocations().find(address)) {
-    const bool fits = allocation != nullptr ? allocation->holds(address, bytes)
-                                            : !allocations().is_device_address(address);
-    if (!fits)
-      stop(text("out of range: ", what, " of ", bytes, " bytes at ",
-                allocations().describe(address)));
-    data = static_cast<std::byte*>(const_cast<void*>(pointer));
-    if (!on_device()) return;
-    region = allocation->region.get();
-    offset = address - allocation->address;
-    data = region != nullptr ? region->data() + offset : nullptr;
-  }
-
-  bool on_device() const { return allocation != nullptr && allocation->device != kHost; }
-  bool is_pageable() const { return allocation == nullptr; }
-
-  uint64_t address, offset = 0;
-  Allocation* allocation;
-  Region* region = nullptr;  // of device memory
-  std::byte* data;           // null for device memory in a dry run
-};
 
 void copy_now(void* to_pointer, const void* from_pointer, uint64_t bytes) {
   const Span to(to_pointer, bytes, "a copy"), from(from_pointer, bytes, "a copy");
