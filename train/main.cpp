@@ -38,6 +38,8 @@ void add_sample_options(CLI::App& command, train::SampleOptions& options) {
       "1 is none; by default 2, if the model was trained for it");
   command.add_option("--seed", options.seed, "For the starting noise")
       ->check(CLI::Range(int64_t{0}, INT64_MAX));
+  command.add_option("--device", options.device, "auto takes a GPU if there is one")
+      ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
   command.add_option("--ranks", options.ranks, "Processes")
       ->check(CLI::Range(1, int{HT_MAX_RANKS}));
   command.add_option("--threads", options.threads, "For each rank; 0 shares out the processors")
@@ -58,13 +60,16 @@ int run(int argc, char** argv) {
   training->add_option("OVERRIDES", overrides, "key=value, such as steps=100 ranks=2")
       ->allow_extra_args();
   training->footer(
-      "Main keys: model, data, out, steps, batch, microbatch, lr, seed, ranks, device, "
+      "Main keys: model, data, out, steps, batch, microbatch, lr, seed, ranks, device, precision, "
       "save_every.\n"
       "docs/training.md has them all.");
 
   train::SampleOptions options;
   CLI::App* sampling = app.add_subcommand("sample", "Make pictures with a trained model");
   add_sample_options(*sampling, options);
+
+  const CLI::App* doctor =
+      app.add_subcommand("doctor", "List this machine's devices, and check every op on each");
 
   try {
     app.parse(argc, argv);
@@ -73,6 +78,7 @@ int run(int argc, char** argv) {
   }
   if (training->parsed()) return train::train_command(config, overrides);
   if (sampling->parsed()) return train::sample_command(options);
+  if (doctor->parsed()) return train::doctor_command();
   train::print_line(app.help());
   return kExitUsage;
 }

@@ -1,60 +1,51 @@
 // One rank's hold on the library: its group, its stream, and memory for that stream.
 #pragma once
 
-#include <map>
-#include <memory>
 #include <span>
-#include <string>
-#include <vector>
 
 #include "train/base/purpose.hpp"
-#include "train/device/tensor.hpp"
+#include "train/device/check.hpp"
+#include "train/device/hardware.hpp"
+#include "train/device/pool.hpp"
 
 namespace train {
 
-// Throws the library's message.
-void check(ht_status status);
-
-// Fills in struct_size.
-template <class Struct>
-Struct sized(Struct value) {
-  value.struct_size = sizeof value;
-  return value;
-}
-
 // A process's place in its job.
 struct Placement {
+  Hardware hardware;
   int rank = 0;
-  int ranks = 1;
-  int threads = 0;  // 0: this rank's share of the processors
   std::string job;
 };
 
-// Such as "2 ranks x 1 thread on the CPU (AVX-512)". Starts no lasting thread.
-std::string describe_hardware(const Placement& placement);
+// Where a computation's tensors and workspace come from.
+struct Scratch {
+  explicit Scratch(ht_device device) : pool(device, Pool::Reuse::at_once) {}
+  Pool pool;
+  Tensor workspace;
+};
 
 class Device {
  public:
   explicit Device(const Placement& placement);
-  ~Device();
-  Device(const Device&) = delete;
-  Device& operator=(const Device&) = delete;
 
   int rank() const { return placement_.rank; }
-  int ranks() const { return placement_.ranks; }
+  int ranks() const { return placement_.hardware.ranks; }
   bool leads() const { return rank() == 0; }
-  ht_device id() const { return id_; }
+  ht_device id() const { return placement_.hardware.device; }
+  bool is_gpu() const { return placement_.hardware.is_gpu(); }
   ht_stream* stream() const { return stream_.get(); }
   ht_group* group() const { return group_.get(); }
 
   // A dead tensor's memory is handed out again at once. That is safe because all work on it is in
   // the one stream's order; so the host must go through upload and download.
-  Tensor empty(const Shape& shape, ht_dtype dtype = HT_FLOAT32);
+  Tensor empty(const Shape& shape, ht_dtype dtype = HT_FLOAT32) {
+    return scratch_->pool.take(shape, dtype);
+  }
   Tensor filled(const Shape& shape, float value);
   // Row n is drawn from sequences[n].
-  Tensor random(const Shape& shape, const std::vector<int64_t>& sequences, ht_random_desc desc,
-                Purpose purpose);
+  Tensor random(const Shape& shape, const Tensor& sequences, ht_random_desc desc, Purpose purpose);
 
+  // An upload runs beside the work that is already queued. Its memory is held until the next sync.
   Tensor upload(std::span<const std::byte> bytes, ht_dtype dtype, const Shape& shape);
   Tensor upload(const std::vector<float>& values, const Shape& shape);
   Tensor upload(const std::vector<int64_t>& values);
@@ -62,7 +53,9 @@ class Device {
   std::vector<float> download(const Tensor& tensor);  // waits for the stream
 
   void copy(const Tensor& from, const Tensor& to) const;
-  Tensor mix(const Tensor& alpha, const Tensor& a, const Tensor& beta, const Tensor& b);
+  Tensor dense_copy(const Tensor& tensor, ht_dtype dtype);
+  Tensor mix(const Tensor& alpha, const Tensor& a, const Tensor& beta, const Tensor& b,
+             ht_dtype dtype = HT_FLOAT32);
   // Where each element is zero on all ranks but one, this gathers them exactly.
   void sum_over_ranks(const Tensor& tensor) const;
 
@@ -76,21 +69,42 @@ class Device {
     check(op(&args, workspace(bytes), stream()));
   }
 
+  // Null goes back to the device's own.
+  void use_scratch(Scratch* scratch) { scratch_ = scratch != nullptr ? scratch : &own_scratch_; }
+
   void sync();
   // Waits, then frees the memory that no tensor holds: for when the shapes are about to change.
   void trim();
 
  private:
+  using Stream = std::unique_ptr<ht_stream, decltype(&ht_stream_destroy)>;
+
+  Stream make_stream() const;
   ht_workspace workspace(size_t bytes);
-  void free_idle() noexcept;
 
   Placement placement_;
-  ht_device id_ = kHost;
+  Scratch own_scratch_;
+  Scratch* scratch_ = &own_scratch_;
+  Pool uploads_, pinned_;
   std::unique_ptr<ht_group, decltype(&ht_group_destroy)> group_{nullptr, ht_group_destroy};
-  std::unique_ptr<ht_stream, decltype(&ht_stream_destroy)> stream_{nullptr, ht_stream_destroy};
-  std::map<size_t, std::vector<void*>> idle_;  // by size; the last one freed is still in cache
-  std::vector<std::vector<std::byte>> uploads_in_flight_;
-  Tensor workspace_;
+  std::unique_ptr<ht_event, decltype(&ht_event_destroy)> uploaded_{nullptr, ht_event_destroy};
+  // Last, so that they drain before the memory goes.
+  Stream upload_stream_{nullptr, ht_stream_destroy};
+  Stream stream_;
+};
+
+// Names a stretch of work for a profiler.
+class Phase {
+ public:
+  Phase(const Device& device, const char* name) : stream_(device.stream()) {
+    ht_range_push(name, stream_);
+  }
+  ~Phase() { ht_range_pop(stream_); }
+  Phase(const Phase&) = delete;
+  Phase& operator=(const Phase&) = delete;
+
+ private:
+  const ht_stream* stream_;
 };
 
 }  // namespace train

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "halotile/halotile.h"
 #include "train/base/shape.hpp"
@@ -23,6 +24,7 @@ class Tensor {
   // For the C ABI: valid while this object is, and null for an absent tensor.
   const ht_tensor* get() const;
 
+  ht_dtype dtype() const { return raw_.dtype; }
   int64_t size(int dim) const { return shape_[dim < 0 ? raw_.rank + dim : dim]; }
   Shape shape() const { return {shape_, shape_ + raw_.rank}; }
   int64_t elements() const { return element_count(shape()); }
@@ -42,5 +44,7 @@ class Tensor {
   int64_t strides_[HT_MAX_RANK] = {};
   std::shared_ptr<void> owner_;
 };
+
+using Tensors = std::vector<Tensor>;
 
 }  // namespace train

@@ -5,39 +5,55 @@
 #include "train/device/rounds.hpp"
 
 namespace train {
+namespace {
 
-NoisedExamples::NoisedExamples(Device& device, const Schedule& schedule, const Examples& examples)
-    : device_(device) {
+enum Upload { kPictures, kNumbers, kLabels, kLevels };
+enum LevelRow { kTimestep, kSignal, kSpread, kMinusSpread, kLevelRows };
+
+}  // namespace
+
+Tensors upload_examples(Device& device, const Schedule& schedule, const Examples& examples) {
   const int64_t count = examples.shape[0];
-  if (count == 0) return;
-  const auto per_example = [&](const Shape& shape, const auto& of_timestep) {
-    std::vector<float> values(count);
-    for (int64_t i = 0; i < count; ++i)
-      values[i] = static_cast<float>(of_timestep(examples.timesteps[i]));
-    return device.upload(values, shape);
-  };
-  const Shape column{count, 1, 1, 1};
-  const Tensor signal = per_example(column, [&](int64_t t) { return schedule.at(t).signal; });
-  const Tensor spread = per_example(column, [&](int64_t t) { return schedule.at(t).noise; });
-  const Tensor pictures = device.upload(examples.pixels, examples.shape);
-  noise_ = device.random(examples.shape, examples.numbers, {.seed = examples.seed}, Purpose::noise);
-
-  inputs_ = {device.mix(signal, pictures, spread, noise_),
-             per_example({count}, [](int64_t t) { return t; }),
-             examples.labels.empty() ? Tensor() : device.upload(examples.labels)};
-  target_ = noise_;
-  if (schedule.config().predicts_velocity) {
-    const Tensor opposite = per_example(column, [&](int64_t t) { return -schedule.at(t).noise; });
-    target_ = device.mix(signal, noise_, opposite, pictures);
+  if (count == 0) return {};
+  std::vector<float> levels(kLevelRows * count);
+  for (int64_t i = 0; i < count; ++i) {
+    const auto [signal, spread] = schedule.at(examples.timesteps[i]);
+    levels[kTimestep * count + i] = static_cast<float>(examples.timesteps[i]);
+    levels[kSignal * count + i] = static_cast<float>(signal);
+    levels[kSpread * count + i] = static_cast<float>(spread);
+    levels[kMinusSpread * count + i] = static_cast<float>(-spread);
   }
+  return {device.upload(examples.pixels, examples.shape), device.upload(examples.numbers),
+          examples.labels.empty() ? Tensor() : device.upload(examples.labels),
+          device.upload(levels, {kLevelRows, count})};
 }
 
-Tensor NoisedExamples::score(const Tensor& prediction, const Tensor& losses) const {
+NoisedExamples::NoisedExamples(Device& device, const Schedule& schedule, const Tensors& uploaded,
+                               uint64_t seed)
+    : device_(device) {
+  if (uploaded.empty()) return;
+  const Tensor& pictures = uploaded[kPictures];
+  const auto level = [&](LevelRow row) {
+    return uploaded[kLevels].slice(0, {row, 1}).reshape({-1, 1, 1, 1});
+  };
+  noise_ = device.random(pictures.shape(), uploaded[kNumbers], {.seed = seed}, Purpose::noise);
+  inputs_ = {device.mix(level(kSignal), pictures, level(kSpread), noise_),
+             level(kTimestep).reshape({-1}), uploaded[kLabels]};
+  target_ = schedule.config().predicts_velocity
+                ? device.mix(level(kSignal), noise_, level(kMinusSpread), pictures)
+                : noise_;
+}
+
+Tensor NoisedExamples::score(const Tensor& prediction, const Tensor& losses,
+                             const Tensor& scale) const {
   const Shape rows{prediction.size(0), -1};
-  Tensor gradient = device_.empty(prediction.shape());
+  // It is scaled before it is rounded.
+  Tensor gradient =
+      device_.empty(prediction.shape(), scale ? ht_dtype{HT_FLOAT32} : prediction.dtype());
   check(ht_mse_loss(prediction.reshape(rows).get(), target_.reshape(rows).get(), losses.get(),
                     gradient.reshape(rows).get(), device_.stream()));
-  return gradient;
+  if (!scale) return gradient;
+  return device_.mix(scale, gradient, device_.filled({1}, 0), gradient, prediction.dtype());
 }
 
 double mean_loss(std::span<const float> losses) {

@@ -7,17 +7,24 @@
 
 namespace train {
 
+// All that differs from one set of examples to the next, pictures first; nothing for an empty set.
+Tensors upload_examples(Device& device, const Schedule& schedule, const Examples& examples);
+
 // Examples on the device, with noise added, and what the model should make of them.
 class NoisedExamples {
  public:
   // There may be no examples; the inputs are then absent.
-  NoisedExamples(Device& device, const Schedule& schedule, const Examples& examples);
+  NoisedExamples(Device& device, const Schedule& schedule, const Tensors& uploaded, uint64_t seed);
+  NoisedExamples(Device& device, const Schedule& schedule, const Examples& examples)
+      : NoisedExamples(device, schedule, upload_examples(device, schedule, examples),
+                       examples.seed) {}
 
   const std::optional<UNetInputs>& inputs() const { return inputs_; }
   const Tensor& noise() const { return noise_; }
 
-  // Writes each example's mean squared error, and returns the gradient of their sum.
-  Tensor score(const Tensor& prediction, const Tensor& losses) const;
+  // Writes each example's mean squared error, and returns the gradient of their sum, times
+  // `scale` if that is given.
+  Tensor score(const Tensor& prediction, const Tensor& losses, const Tensor& scale = {}) const;
 
  private:
   Device& device_;

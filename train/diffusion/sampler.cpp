@@ -87,8 +87,8 @@ Samples draw_samples(const UNet& unet, const Parameters& parameters, const Sched
     samples.labels.insert(samples.labels.end(), request.labels.begin(), request.labels.end());
 
   const Shape shape{count, config.height, config.width, config.channels};
-  const Tensor noise =
-      device.random(shape, counting(count), {.seed = request.seed}, Purpose::sampling);
+  const Tensor noise = device.random(shape, device.upload(counting(count)), {.seed = request.seed},
+                                     Purpose::sampling);
   const Tensor labels = samples.labels.empty() ? Tensor() : device.upload(samples.labels);
   const Tensor results = device.filled(shape, 0);
   // As many rounds as the microbatch allows, but with every rank equally busy in each.

@@ -15,11 +15,16 @@ Tensor as_rows(const Tensor& tensor) {
   return tensor ? tensor.reshape({-1, tensor.size(-1)}) : tensor;
 }
 
-void gemm(Device& device, const Tensor& a, const Tensor& b, const Tensor& c,
+// Only training takes the vendor's GEMM: a sample's bits must not depend on the rest of its batch.
+void gemm(const Tape& tape, const Tensor& a, const Tensor& b, const Tensor& c,
           const Tensor& bias = {}, const Tensor& residual = {}) {
-  device.run(
-      ht_gemm_workspace, ht_gemm,
-      {.a = a.get(), .b = b.get(), .bias = bias.get(), .residual = residual.get(), .c = c.get()});
+  tape.device.run(ht_gemm_workspace, ht_gemm,
+                  {.a = a.get(),
+                   .b = b.get(),
+                   .bias = bias.get(),
+                   .residual = residual.get(),
+                   .c = c.get(),
+                   .prefer_vendor = tape.records() ? 1 : 0});
 }
 
 }  // namespace
@@ -56,8 +61,7 @@ Value Conv::operator()(Tape& tape, const Value& x, const Value& sample_bias,
                     dresidual = residual.gradient](Tape& tape) {
     tape.add_gradient(dresidual, *dy);
     const auto [so_far, dx] = tape.accumulate(x.gradient, x.data.shape());
-    const Tensor per_sample =
-        dsample_bias ? tape.device.empty({dy->size(0), dy->size(3)}) : Tensor();
+    const Tensor per_sample = dsample_bias ? tape.empty({dy->size(0), dy->size(3)}) : Tensor();
     tape.device.run(ht_conv2d_backward_workspace, ht_conv2d_backward,
                     {.desc = &desc_,
                      .x = x.data.get(),
@@ -81,18 +85,18 @@ Value Linear::operator()(Tape& tape, const Value& x, const Value& residual) cons
   Shape shape = x.data.shape();
   shape.back() = weight.size(0);
   Value y = tape.new_value(shape);
-  gemm(tape.device, as_rows(x.data), weight.transpose(), as_rows(y.data),
-       tape.parameters.value(own_.bias), as_rows(residual.data));
+  gemm(tape, as_rows(x.data), weight.transpose(), as_rows(y.data), tape.parameters.value(own_.bias),
+       as_rows(residual.data));
 
   tape.on_backward([*this, x, gradient = y.gradient, dresidual = residual.gradient](Tape& tape) {
     tape.add_gradient(dresidual, *gradient);
     const Tensor dy = as_rows(*gradient);
-    gemm(tape.device, dy.transpose(), as_rows(x.data), tape.parameters.gradient(own_.weight));
+    gemm(tape, dy.transpose(), as_rows(x.data), tape.parameters.gradient(own_.weight));
     tape.device.run(ht_channel_sums_workspace, ht_channel_sums,
                     {.x = dy.reshape({1, 1, -1, dy.size(1)}).get(),
                      .total = tape.parameters.gradient(own_.bias).get()});
     if (const auto [so_far, dx] = tape.accumulate(x.gradient, x.data.shape()); dx)
-      gemm(tape.device, dy, tape.parameters.value(own_.weight), as_rows(dx), {}, as_rows(so_far));
+      gemm(tape, dy, tape.parameters.value(own_.weight), as_rows(dx), {}, as_rows(so_far));
   });
   return y;
 }
@@ -149,7 +153,7 @@ Value silu(Tape& tape, const Value& x) {
   Value y = tape.new_value(x.data.shape());
   check(ht_silu_forward(x.data.get(), y.data.get(), tape.device.stream()));
   tape.on_backward([x, dy = y.gradient](Tape& tape) {
-    const Tensor dx = tape.device.empty(x.data.shape());
+    const Tensor dx = tape.empty(x.data.shape());
     check(ht_silu_backward(x.data.get(), dy->get(), dx.get(), tape.device.stream()));
     tape.add_gradient(x.gradient, dx);
   });
@@ -161,7 +165,7 @@ Value upsample(Tape& tape, const Value& x) {
   Value y = tape.new_value({shape[0], 2 * shape[1], 2 * shape[2], shape[3]});
   check(ht_upsample2x_forward(x.data.get(), y.data.get(), tape.device.stream()));
   tape.on_backward([shape, gradient = x.gradient, dy = y.gradient](Tape& tape) {
-    const Tensor dx = tape.device.empty(shape);
+    const Tensor dx = tape.empty(shape);
     check(ht_upsample2x_backward(dy->get(), dx.get(), tape.device.stream()));
     tape.add_gradient(gradient, dx);
   });
@@ -199,9 +203,9 @@ Value attend(Tape& tape, const Value& q, const Value& k, const Value& v, int64_t
                    .lse = lse.get()});
 
   tape.on_backward([=](Tape& tape) {
-    const Tensor dq = tape.device.empty(shape);
-    const Tensor dk = tape.device.empty(shape);
-    const Tensor dv = tape.device.empty(shape);
+    const Tensor dq = tape.empty(shape);
+    const Tensor dk = tape.empty(shape);
+    const Tensor dv = tape.empty(shape);
     tape.device.run(ht_attention_backward_workspace, ht_attention_backward,
                     {.q = by_head(q.data).get(),
                      .k = by_head(k.data).get(),

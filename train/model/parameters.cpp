@@ -21,19 +21,23 @@ Tensor starting_values(Device& device, const ParameterSpec& spec, ParameterId id
     desc.scale = static_cast<float>(2 * bound);
     desc.offset = -bound;
   }
-  return device.random(shape, {id}, desc, Purpose::weights);
+  return device.random(shape, device.upload(std::vector<int64_t>{id}), desc, Purpose::weights);
 }
 
 }  // namespace
 
-Parameters::Parameters(Device& device, const ParameterList& list, Use use)
-    : device_(device), list_(list) {
+Parameters::Parameters(Device& device, const ParameterList& list, Use use, ht_dtype dtype)
+    : device_(device),
+      list_(list),
+      dtype_(dtype),
+      has_masters_(use == Use::training && dtype != HT_FLOAT32) {
   std::vector<ht_parameter_desc> descs;
-  for (const ParameterSpec& spec : list)
-    descs.push_back(
-        {element_count(spec.shape), HT_FLOAT32, spec.unit, use == Use::sampling ? 1 : 0});
-  const auto desc = sized(
-      ht_shards_desc{.parameter_count = list.size(), .parameters = descs.data(), .states = 2});
+  descs.reserve(list.size());
+  for (ParameterId id = 0; id < list.size(); ++id)
+    descs.push_back({element_count(list[id].shape), dtype_of(id, HT_SHARD_VALUE), list[id].unit,
+                     use == Use::sampling ? 1 : 0});
+  const auto desc = sized(ht_shards_desc{
+      .parameter_count = list.size(), .parameters = descs.data(), .states = has_masters_ ? 3 : 2});
   check(ht_shards_create(&desc, device.group(), device.stream(), &shards_));
 }
 
@@ -45,7 +49,11 @@ Parameters::~Parameters() {
 Tensor Parameters::whole(ParameterId id, ht_shard_array array) const {
   void* data = nullptr;
   check(ht_shards_whole(shards_, id, array, &data));
-  return {data, device_.id(), HT_FLOAT32, list_[id].shape};
+  return {data, device_.id(), dtype_of(id, array), list_[id].shape};
+}
+
+ht_dtype Parameters::dtype_of(ParameterId id, ht_shard_array array) const {
+  return array == HT_SHARD_VALUE && list_[id].shape.size() > 1 ? dtype_ : ht_dtype{HT_FLOAT32};
 }
 
 Span Parameters::owned(ParameterId id, int rank) const {
@@ -57,11 +65,13 @@ Span Parameters::owned(ParameterId id, int rank) const {
 Tensor Parameters::local(ParameterId id, ht_shard_array array) const {
   void* data = nullptr;
   check(ht_shards_local(shards_, id, array, &data));
-  return {data, device_.id(), HT_FLOAT32, {owned(id, device_.rank()).count}};
+  return {data, device_.id(), dtype_of(id, array), {owned(id, device_.rank()).count}};
 }
 
 void Parameters::keep_flat(ParameterId id, ht_shard_array array, const Tensor& channels_last) {
-  device_.copy(channels_last.reshape({-1}).slice(0, owned(id, device_.rank())), local(id, array));
+  const Tensor own = channels_last.reshape({-1}).slice(0, owned(id, device_.rank()));
+  device_.copy(own, local(id, array));
+  if (array == HT_SHARD_VALUE && has_masters_) device_.copy(own, local(id, kMasterWeights));
 }
 
 void Parameters::initialise(uint64_t seed) {
@@ -70,6 +80,7 @@ void Parameters::initialise(uint64_t seed) {
 }
 
 std::vector<float> Parameters::gather(ParameterId id, ht_shard_array array) const {
+  if (array == HT_SHARD_VALUE && has_masters_) array = kMasterWeights;
   std::vector<int64_t> counts(device_.ranks());
   for (int rank = 0; rank < device_.ranks(); ++rank) counts[rank] = owned(id, rank).count;
   const Tensor all = device_.empty(list_[id].shape);

@@ -8,12 +8,14 @@ namespace train {
 
 constexpr ht_shard_array kFirstMoment = HT_SHARD_STATE;
 constexpr ht_shard_array kSecondMoment = HT_SHARD_STATE + 1;
+constexpr ht_shard_array kMasterWeights = HT_SHARD_STATE + 2;  // only in half precision
 
 class Parameters {
  public:
   enum class Use { training, sampling };
 
-  Parameters(Device& device, const ParameterList& list, Use use);
+  // `dtype` is that of matrices, filters and activations. Biases and norms' weights stay in fp32.
+  Parameters(Device& device, const ParameterList& list, Use use, ht_dtype dtype = HT_FLOAT32);
   ~Parameters();
   Parameters(const Parameters&) = delete;
   Parameters& operator=(const Parameters&) = delete;
@@ -21,6 +23,8 @@ class Parameters {
   Device& device() const { return device_; }
   const ParameterList& list() const { return list_; }
   ht_shards* shards() const { return shards_; }
+  ht_dtype dtype() const { return dtype_; }
+  bool has_masters() const { return has_masters_; }
 
   // Whole, while the parameter's unit is acquired or has begun its gradients.
   Tensor value(ParameterId id) const { return whole(id, HT_SHARD_VALUE); }
@@ -29,17 +33,20 @@ class Parameters {
   Tensor local(ParameterId id, ht_shard_array array) const;
 
   void initialise(uint64_t seed);
-  // Both use the layout of files. gather is collective.
+  // Both use the layout of files, and take a value to mean its master too. gather is collective.
   std::vector<float> gather(ParameterId id, ht_shard_array array) const;
   void keep_own_part(ParameterId id, ht_shard_array array, const Tensor& in_file_layout);
 
  private:
   Tensor whole(ParameterId id, ht_shard_array array) const;
+  ht_dtype dtype_of(ParameterId id, ht_shard_array array) const;
   Span owned(ParameterId id, int rank) const;
   void keep_flat(ParameterId id, ht_shard_array array, const Tensor& channels_last);
 
   Device& device_;
   const ParameterList& list_;
+  ht_dtype dtype_;
+  bool has_masters_;
   ht_shards* shards_ = nullptr;
 };
 

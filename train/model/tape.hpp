@@ -23,8 +23,11 @@ class Tape {
   Tape(const Parameters& parameters, bool records)
       : parameters(parameters), device(parameters.device()), records_(records) {}
 
+  bool records() const { return records_; }
+  // In the precision of activations.
+  Tensor empty(const Shape& shape) const { return device.empty(shape, parameters.dtype()); }
   Value new_value(const Shape& shape) const {
-    return {device.empty(shape), records_ ? std::make_shared<Tensor>() : nullptr};
+    return {empty(shape), records_ ? std::make_shared<Tensor>() : nullptr};
   }
 
   // The closure should hold only what backward reads: all that it holds stays in memory.
@@ -38,7 +41,7 @@ class Tape {
   };
   Accumulation accumulate(const Gradient& gradient, const Shape& shape) const {
     if (!gradient) return {};
-    Accumulation accumulation{*gradient, device.empty(shape)};
+    Accumulation accumulation{*gradient, empty(shape)};
     *gradient = accumulation.total;
     return accumulation;
   }

@@ -73,7 +73,7 @@ class Builder {
                                    .frequency_shift = static_cast<float>(config_.frequency_shift)});
     add([=](Tape& tape, Flow& flow) {
       const Tensor& timesteps = flow.inputs.timesteps;
-      const Value waves{tape.device.empty({timesteps.size(0), frequencies}), nullptr};
+      const Value waves{tape.empty({timesteps.size(0), frequencies}), nullptr};
       check(ht_timestep_embedding(&desc, timesteps.get(), waves.data.get(), tape.device.stream()));
       const Value of_class = classes ? (*classes)(tape, flow.inputs.labels) : Value{};
       flow.embedding = silu(tape, second(tape, silu(tape, first(tape, waves)), of_class));
@@ -187,7 +187,12 @@ Value UNet::forward(Tape& tape, const std::optional<UNetInputs>& inputs,
   ht_shards* shards = tape.parameters.shards();
   ht_stream* stream = tape.device.stream();
   Flow flow;
-  if (inputs) flow = {.inputs = *inputs, .hidden = {inputs->pictures, nullptr}};
+  const Phase phase(tape.device, "forward");
+  if (inputs) {
+    flow = {.inputs = *inputs, .hidden = {inputs->pictures, nullptr}};
+    if (const ht_dtype dtype = tape.parameters.dtype(); inputs->pictures.dtype() != dtype)
+      flow.hidden.data = tape.device.dense_copy(inputs->pictures, dtype);
+  }
   for (int unit = 0; unit <= last_unit(); ++unit) {
     if (unit > 0) check(ht_shards_release(shards, unit - 1, stream));
     check(ht_shards_acquire(shards, unit, stream));
@@ -215,6 +220,7 @@ void UNet::backpropagate(const Parameters& parameters, const std::optional<UNetI
   if (const Value prediction = forward(tape, inputs, starts); inputs)
     *prediction.gradient = loss_gradient(prediction.data);
 
+  const Phase phase(tape.device, "backward");
   ht_shards* shards = parameters.shards();
   ht_stream* stream = tape.device.stream();
   for (int unit = last_unit(); unit >= 0; --unit) {

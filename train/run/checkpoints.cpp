@@ -58,7 +58,11 @@ Checkpoint open_verified(const fs::path& folder, int64_t step) {
     for (const char* name : {kWeights, kOptimizer})
       verify_file(folder / name, manifest.at("files").at(name));
     return {folder,
-            {step, manifest.at("examples_seen").get<int64_t>()},
+            {step,
+             manifest.at("examples_seen").get<int64_t>(),
+             manifest.at("updates").get<int64_t>(),
+             {manifest.at("loss_scale").get<double>(),
+              manifest.at("steps_at_loss_scale").get<int64_t>()}},
             manifest.at("recipe").get<Recipe>()};
   } catch (const Json::exception&) {
     fail(path, " lacks a field, or has one of the wrong type");
@@ -141,6 +145,9 @@ Checkpoint Checkpoints::save(const Parameters& parameters, Progress progress,
     Json manifest{{"format_version", kFormatVersion},
                   {"step", progress.step},
                   {"examples_seen", progress.examples_seen},
+                  {"updates", progress.updates},
+                  {"loss_scale", progress.loss_scale.value},
+                  {"steps_at_loss_scale", progress.loss_scale.steady_steps},
                   {"recipe", recipe}};
     manifest["files"][kWeights] =
         to_json(save_parameters(parameters, just_weights(), partial / kWeights));

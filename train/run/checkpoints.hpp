@@ -7,13 +7,9 @@
 
 #include "train/files/file.hpp"
 #include "train/model/parameters.hpp"
+#include "train/run/progress.hpp"
 
 namespace train {
-
-struct Progress {
-  int64_t step = 0;
-  int64_t examples_seen = 0;
-};
 
 // The settings that decide a run's result, as text, by key.
 using Recipe = std::map<std::string, std::string>;

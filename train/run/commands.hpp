@@ -18,9 +18,12 @@ struct SampleOptions {
   int64_t steps = 20;
   std::optional<double> guidance;
   int64_t seed = 0;
+  std::string device = "auto";
   int ranks = 1;
   int threads = 0;
 };
 int sample_command(const SampleOptions& options);
+
+int doctor_command();
 
 }  // namespace train

@@ -33,7 +33,7 @@ int run_rank(const Placement& placement, const std::function<int(Device&)>& body
     if (placement.rank == 0) say("error: ", error.what());
   } catch (const std::exception& error) {
     if (device) ht_group_abort(device->group(), error.what());
-    say("error", placement.ranks > 1 ? concat(" on rank ", placement.rank) : "", ": ",
+    say("error", placement.hardware.ranks > 1 ? concat(" on rank ", placement.rank) : "", ": ",
         error.what());
   }
   return kExitFailure;
@@ -104,7 +104,7 @@ class Supervisor {
 
 }  // namespace
 
-int run_on_ranks(int ranks, int threads, const std::function<int(Device&)>& body) {
+int run_on_ranks(const Hardware& hardware, const std::function<int(Device&)>& body) {
   // Blocked signals stay pending, so neither side needs a handler. The ranks inherit the mask.
   const sigset_t blocked = set_of({SIGINT, SIGTERM, SIGCHLD});
   sigprocmask(SIG_BLOCK, &blocked, nullptr);
@@ -113,13 +113,13 @@ int run_on_ranks(int ranks, int threads, const std::function<int(Device&)>& body
   const pid_t parent = getpid();
   const std::string job = concat("train-", parent, "-", std::random_device()());
   Supervisor supervisor;
-  for (int rank = 0; rank < ranks; ++rank) {
+  for (int rank = 0; rank < hardware.ranks; ++rank) {
     const pid_t child = fork();
     if (child < 0) fail("could not start rank ", rank, ": ", std::strerror(errno));
     if (child == 0) {
       prctl(PR_SET_PDEATHSIG, SIGKILL);
       if (getppid() != parent) _exit(kExitFailure);
-      return run_rank({rank, ranks, threads, job}, body);
+      return run_rank({hardware, rank, job}, body);
     }
     supervisor.adopt(child);
   }

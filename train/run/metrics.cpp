@@ -24,11 +24,13 @@ MetricsLog::MetricsLog(fs::path path, int64_t last_step) : path_(std::move(path)
 }
 
 void MetricsLog::add(const StepMetrics& metrics) {
-  const std::string line = json_line({{"step", metrics.step},
-                                      {"loss", metrics.loss},
-                                      {"lr", metrics.lr},
-                                      {"gradient_norm", metrics.gradient_norm},
-                                      {"images_per_second", metrics.images_per_second}});
+  Json entry{{"step", metrics.step},
+             {"loss", metrics.loss},
+             {"lr", metrics.lr},
+             {"gradient_norm", metrics.gradient_norm},
+             {"images_per_second", metrics.images_per_second}};
+  if (metrics.loss_scale) entry["loss_scale"] = *metrics.loss_scale;
+  const std::string line = json_line(entry);
   if (std::fprintf(file_.get(), "%s\n", line.c_str()) < 0 || std::fflush(file_.get()) != 0)
     fail_on_file("write", path_);
   losses_.push_back({metrics.step, metrics.loss});

@@ -1,6 +1,7 @@
 // metrics.jsonl: a line a step.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "train/files/loss_curve.hpp"
@@ -10,6 +11,7 @@ namespace train {
 struct StepMetrics {
   int64_t step;
   double loss, lr, gradient_norm, images_per_second;
+  std::optional<double> loss_scale;
 };
 
 class MetricsLog {

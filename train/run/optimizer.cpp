@@ -4,22 +4,25 @@ namespace train {
 
 Optimizer::Optimizer(const Parameters& parameters, const TrainConfig& config)
     : parameters_(parameters), config_(config) {
-  shards_.reserve(4 * static_cast<size_t>(parameters.list().size()));
+  shards_.reserve(5 * static_cast<size_t>(parameters.list().size()));
   for (ParameterId id = 0; id < parameters.list().size(); ++id) {
     const auto shard = [&](ht_shard_array array) {
       return *shards_.emplace_back(parameters.local(id, array)).get();
     };
-    if (parameters.local(id, HT_SHARD_VALUE).elements() > 0)
-      tensors_.push_back({shard(HT_SHARD_VALUE), shard(HT_SHARD_GRADIENT), shard(kFirstMoment),
-                          shard(kSecondMoment)});
+    if (parameters.local(id, HT_SHARD_VALUE).elements() == 0) continue;
+    tensors_.push_back({shard(parameters.has_masters() ? kMasterWeights : HT_SHARD_VALUE),
+                        shard(HT_SHARD_GRADIENT), shard(kFirstMoment), shard(kSecondMoment)});
+    if (parameters.has_masters()) tensors_.back().copy = shard(HT_SHARD_VALUE);
   }
 }
 
-Tensor Optimizer::update(int64_t step) const {
+Tensor Optimizer::update(const Progress& progress) const {
   Device& device = parameters_.device();
-  const Tensor scale = device.scalar(1 / static_cast<double>(config_.batch));
-  const Tensor rate = device.scalar(config_.rate_at(step));
-  const Tensor count = device.upload(std::vector{step});
+  const Phase phase(device, "optimizer");
+  const Tensor scale =
+      device.scalar(1 / (static_cast<double>(config_.batch) * progress.loss_scale.value));
+  const Tensor rate = device.scalar(config_.rate_at(progress.step + 1));
+  const Tensor count = device.upload(std::vector{progress.updates + 1});
   Tensor norm = device.empty({1});
   check(ht_shards_gradient_norm(parameters_.shards(), scale.get(), norm.get(), device.stream()));
   const auto args = sized(ht_adamw_args{.count = static_cast<int32_t>(tensors_.size()),

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "train/model/parameters.hpp"
+#include "train/run/progress.hpp"
 #include "train/run/train_config.hpp"
 
 namespace train {
@@ -10,9 +11,9 @@ class Optimizer {
  public:
   Optimizer(const Parameters& parameters, const TrainConfig& config);
 
-  // Collective. Takes gradients that are sums over the batch, and returns the norm of their mean.
-  // If that is not finite, nothing changes.
-  Tensor update(int64_t step) const;
+  // Collective. Takes the step after `progress`, from gradients that are scaled sums over the
+  // batch, and returns the norm of their mean. If that is not finite, nothing changes.
+  Tensor update(const Progress& progress) const;
 
  private:
   const Parameters& parameters_;

@@ -79,7 +79,10 @@ int sample_command(const SampleOptions& options) {
   check_parameter_file(unet.parameter_list(), just_weights(), model.weights);
   const bool is_png = check_output(options.out, model.unet.channels);
 
-  return run_on_ranks(options.ranks, options.threads, [&](Device& device) {
+  const auto [hardware, description] =
+      choose_hardware(options.device, {.ranks = options.ranks, .threads = options.threads});
+  say("sampling with ", description);
+  return run_on_ranks(hardware, [&](Device& device) {
     stop_at_once_from_now();
     Parameters parameters(device, unet.parameter_list(), Parameters::Use::sampling);
     load_parameters(parameters, just_weights(), model.weights);

@@ -5,7 +5,7 @@
 namespace train {
 
 void write_trace(const fs::path& path, const Parameters& parameters, const Schedule& schedule,
-                 const Examples& batch, const Tensor& predictions) {
+                 const Examples& batch, const Tensor& predictions, double loss_scale) {
   Device& device = parameters.device();
   const Shape shape = predictions.channels_first().shape();
   auto contents = file_contents(parameters.list(), {{HT_SHARD_GRADIENT, "gradient."}});
@@ -19,7 +19,8 @@ void write_trace(const fs::path& path, const Parameters& parameters, const Sched
 
   for (ParameterId id = 0; id < parameters.list().size(); ++id) {
     std::vector<float> gradient = parameters.gather(id, HT_SHARD_GRADIENT);
-    for (float& value : gradient) value /= static_cast<float>(shape[0]);
+    for (float& value : gradient)
+      value /= static_cast<float>(static_cast<double>(shape[0]) * loss_scale);
     if (file) file->write_next(gradient);
   }
   device.sum_over_ranks(predictions);

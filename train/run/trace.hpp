@@ -8,6 +8,6 @@ namespace train {
 
 // Collective. `predictions` is [N,H,W,C], and zero where another rank made them.
 void write_trace(const fs::path& path, const Parameters& parameters, const Schedule& schedule,
-                 const Examples& batch, const Tensor& predictions);
+                 const Examples& batch, const Tensor& predictions, double loss_scale);
 
 }  // namespace train

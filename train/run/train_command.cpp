@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "train/base/console.hpp"
-#include "train/device/rounds.hpp"
 #include "train/diffusion/objective.hpp"
 #include "train/diffusion/sampler.hpp"
 #include "train/files/picture_grid.hpp"
@@ -12,8 +11,7 @@
 #include "train/run/job.hpp"
 #include "train/run/launcher.hpp"
 #include "train/run/metrics.hpp"
-#include "train/run/optimizer.hpp"
-#include "train/run/trace.hpp"
+#include "train/run/stepper.hpp"
 
 namespace train {
 namespace {
@@ -24,10 +22,7 @@ class Trainer {
       : job_(job),
         config_(job.config),
         device_(device),
-        parameters_(device, job.unet.parameter_list(), Parameters::Use::training),
-        optimizer_(parameters_, config_),
-        examples_(job.training, {config_.seed, job.schedule.config().timesteps,
-                                 config_.label_dropout, config_.model.no_class_label.value_or(0)}) {
+        parameters_(device, job.unet.parameter_list(), Parameters::Use::training, config_.dtype()) {
     if (job.start) {
       job.start->load_into(parameters_);
       progress_ = job.start->progress;
@@ -37,6 +32,10 @@ class Trainer {
     } else {
       parameters_.initialise(config_.seed);
     }
+    if (!config_.scales_loss())
+      progress_.loss_scale = {};
+    else if (!job.start || job.start->recipe.at("precision") != config_.precision)
+      progress_.loss_scale = {config_.loss_scale};
     device_.trim();
     if (device.leads()) metrics_.emplace(config_.out / "metrics.jsonl", progress_.step);
     // A kill may have come between a checkpoint and its copy.
@@ -44,7 +43,7 @@ class Trainer {
   }
 
   int run() {
-    const Outcome last = train();
+    const StepOutcome last = train();
     if (progress_.step < config_.steps || last.interrupted)
       announce(last.interrupted ? "stopped" : "reached max_minutes", " and saved at step ",
                progress_.step, " of ", config_.steps, "; run the same command to go on");
@@ -62,33 +61,30 @@ class Trainer {
   }
 
  private:
-  // The same on all ranks.
-  struct Outcome {
-    double loss = 0, gradient_norm = 0;
-    bool interrupted = false, out_of_time = false;
-  };
-
   template <class... Parts>
   void announce(const Parts&... parts) const {
     if (device_.leads()) say(parts...);
   }
 
-  Outcome train() {
+  StepOutcome train() {
     ProgressBar bar("train", progress_.step, config_.steps, device_.leads());
+    Stepper stepper(job_, parameters_);
     const Stopwatch running;
-    Outcome outcome;
+    StepOutcome outcome;
     double recent_loss = 0;
     for (int64_t taken = 1; progress_.step < config_.steps; ++taken) {
       const Stopwatch stepping;
-      outcome = step(config_.max_minutes > 0 && running.seconds() > 60 * config_.max_minutes);
-      progress_ = {progress_.step + 1, progress_.examples_seen + config_.batch};
-      if (!std::isfinite(outcome.loss) || !std::isfinite(outcome.gradient_norm)) diverge(outcome);
+      outcome = stepper.step(
+          progress_, config_.max_minutes > 0 && running.seconds() > 60 * config_.max_minutes);
+      const auto scale =
+          config_.scales_loss() ? std::optional(progress_.loss_scale.value) : std::nullopt;
+      advance(outcome);
       trust_checkpoint();
 
       const auto batch = static_cast<double>(config_.batch);
       if (metrics_)
         metrics_->add({progress_.step, outcome.loss, config_.rate_at(progress_.step),
-                       outcome.gradient_norm, batch / stepping.seconds()});
+                       outcome.gradient_norm, batch / stepping.seconds(), scale});
       recent_loss +=
           (outcome.loss - recent_loss) / static_cast<double>(std::min<int64_t>(taken, 20));
       bar.update(
@@ -104,41 +100,23 @@ class Trainer {
     return outcome;
   }
 
-  Outcome step(bool out_of_time) {
-    const int64_t batch = config_.batch;
-    // One reduction carries each example's loss, and each rank's reasons to stop.
-    const Tensor report = device_.filled({batch + 3}, 0);
-    Shape pictures = job_.training.shape;
-    pictures[0] = batch;
-    const Tensor predictions = config_.trace ? device_.filled(pictures, 0) : Tensor();
-
-    check(ht_shards_zero_gradients(parameters_.shards(), device_.stream()));
-    for (const Round& round : deal_rounds(batch, config_.microbatch, device_)) {
-      const Span numbers{progress_.examples_seen + round.samples.first, round.samples.count};
-      const NoisedExamples examples(device_, job_.schedule, examples_.take(numbers));
-      job_.unet.backpropagate(parameters_, examples.inputs(), round.contributors,
-                              [&](const Tensor& prediction) {
-                                if (predictions)
-                                  device_.copy(prediction, predictions.slice(0, round.samples));
-                                return examples.score(prediction, report.slice(0, round.samples));
-                              });
-    }
-    const Tensor norm = optimizer_.update(progress_.step + 1);
-    if (config_.trace)
-      write_trace(config_.out / "trace" / (step_name(progress_.step + 1) + ".safetensors"),
-                  parameters_, job_.schedule, examples_.take({progress_.examples_seen, batch}),
-                  predictions);
-
-    const std::vector<float> reasons{stop_requested() ? 1.F : 0.F, out_of_time ? 1.F : 0.F};
-    device_.copy(device_.upload(reasons, {2}), report.slice(0, {batch, 2}));
-    device_.sum_over_ranks(report);
-    device_.copy(norm, report.slice(0, {batch + 2, 1}));
-    const std::vector<float> values = device_.download(report);
-    return {mean_loss(std::span(values).first(batch)), values[batch + 2], values[batch] > 0,
-            values[batch + 1] > 0};
+  void advance(const StepOutcome& outcome) {
+    ++progress_.step;
+    progress_.examples_seen += config_.batch;
+    const bool overflowed = !std::isfinite(outcome.gradient_norm);
+    // A scale of 1 cannot be what made a gradient overflow.
+    if (!std::isfinite(outcome.loss) || (overflowed && progress_.loss_scale.value <= 1))
+      diverge(outcome);
+    if (!overflowed) ++progress_.updates;
+    if (config_.scales_loss()) progress_.loss_scale.adapt(overflowed, config_.loss_scale_interval);
+    if (overflowed)
+      announce("step ", progress_.step,
+               " changed nothing, since a gradient overflowed; the loss scale is now ",
+               progress_.loss_scale.value);
   }
 
   void save() {
+    const Phase phase(device_, "save");
     const Checkpoint checkpoint = job_.checkpoints.save(parameters_, progress_, job_.recipe);
     checkpoint_is_untried_ = true;
     if (device_.leads()) publish(checkpoint);
@@ -151,8 +129,9 @@ class Trainer {
       job_.checkpoints.keep_latest(config_.keep_checkpoints);
   }
 
-  [[noreturn]] void diverge(const Outcome& outcome) const {
-    std::string advice = "try a lower lr";
+  [[noreturn]] void diverge(const StepOutcome& outcome) const {
+    std::string advice =
+        config_.scales_loss() ? "try precision=bf16, or a lower lr" : "try a lower lr";
     if (const auto saved = job_.checkpoints.steps_newest_first();
         checkpoint_is_untried_ && saved.size() > 1)
       advice += concat(", with resume=", saved[1], " to go back to before step ", saved[0]);
@@ -170,6 +149,7 @@ class Trainer {
 
   void evaluate() const {
     if (!job_.held_out) return;
+    const Phase phase(device_, "evaluate");
     const double loss = held_out_loss(job_.unet, parameters_, job_.schedule, *job_.held_out,
                                       config_.eval_samples, config_.microbatch);
     if (!std::isfinite(loss))
@@ -182,6 +162,7 @@ class Trainer {
 
   void sample() const {
     if (config_.sample_rows == 0) return;
+    const Phase phase(device_, "sample");
     SampleRequest request = default_grid(job_.unet.config(), config_.model.no_class_label);
     request.rows = config_.sample_rows;
     request.steps = config_.sample_steps;
@@ -199,20 +180,19 @@ class Trainer {
   const TrainConfig& config_;
   Device& device_;
   Parameters parameters_;
-  Optimizer optimizer_;
-  TrainingExamples examples_;
   Progress progress_;
   bool checkpoint_is_untried_ = false;
   std::optional<MetricsLog> metrics_;  // on the leading rank
 };
 
-void introduce(const Job& job, const std::string& hardware) {
+void introduce(const Job& job, const HardwareChoice& choice) {
+  const int ranks = choice.hardware.ranks;
   const TrainConfig& config = job.config;
   say("training ", job.unet.parameter_list().elements(), " parameters on ", job.training.size(),
-      " pictures, with ", hardware);
+      " pictures in ", config.precision, ", with ", choice.description);
   const int64_t microbatches = (config.batch + config.microbatch - 1) / config.microbatch;
-  if (microbatches < config.ranks)
-    say("only ", microbatches, " of the ", config.ranks,
+  if (microbatches < ranks)
+    say("only ", microbatches, " of the ", ranks,
         " ranks will compute; a smaller microbatch "
         "than ",
         config.microbatch, " would give work to all");
@@ -228,12 +208,12 @@ void introduce(const Job& job, const std::string& hardware) {
 
 int train_command(const std::string& config_file, const std::vector<std::string>& overrides) {
   TrainConfig config = TrainConfig::read(config_file, overrides);
-  const std::string hardware =
-      describe_hardware({.ranks = config.ranks, .threads = config.threads});
+  const HardwareChoice choice = choose_hardware(
+      config.device,
+      {.ranks = config.ranks, .threads = config.threads, .tf32 = config.precision == "tf32"});
   const Job job(std::move(config));
-  introduce(job, hardware);
-  return run_on_ranks(job.config.ranks, job.config.threads,
-                      [&](Device& device) { return Trainer(job, device).run(); });
+  introduce(job, choice);
+  return run_on_ranks(choice.hardware, [&](Device& device) { return Trainer(job, device).run(); });
 }
 
 }  // namespace train

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <numbers>
 
-#include "halotile/halotile.h"
 #include "train/base/console.hpp"
+#include "train/run/progress.hpp"
 
 namespace train {
 namespace {
@@ -27,11 +27,13 @@ void read_optimizer(TrainConfig& config, Settings& settings) {
   config.beta2 = settings.number("beta2", 0.999, 0, 0.999999);
   config.weight_decay = settings.number("weight_decay", 0.01, 0, 1000);
   config.max_grad_norm = settings.number("max_grad_norm", 1, 0, 1e30);
+  config.precision = settings.choice("precision", {"fp32", "tf32", "bf16", "fp16"});
+  config.loss_scale = settings.number("loss_scale", 65536, 1, LossScale::kLargest);
+  config.loss_scale_interval = settings.integer("loss_scale_interval", 2000, 1, kMaxSteps);
 }
 
 void read_running(TrainConfig& config, Settings& settings) {
-  if (settings.choice("device", {"auto", "cpu", "cuda"}) == "cuda")
-    settings.refuse("device", "this build has only the CPU backend; use device=cpu");
+  config.device = settings.choice("device", {"auto", "cpu", "cuda"});
   config.ranks = static_cast<int>(settings.integer("ranks", 1, 1, HT_MAX_RANKS));
   config.threads = static_cast<int>(settings.integer("threads", 0, 0, 1024));
   config.save_every = settings.integer("save_every", 1000, 0, kMaxSteps);
@@ -98,6 +100,11 @@ TrainConfig TrainConfig::read(const fs::path& file, const std::vector<std::strin
         config.model.schedule->prediction_type(),
         "; if not, set beta_schedule and prediction_type, or name its pipeline folder");
   return config;
+}
+
+ht_dtype TrainConfig::dtype() const {
+  if (precision == "bf16") return HT_BFLOAT16;
+  return precision == "fp16" ? HT_FLOAT16 : HT_FLOAT32;
 }
 
 double TrainConfig::rate_at(int64_t step) const {

@@ -1,6 +1,7 @@
 // The keys of `halotile train`; docs/training.md explains each.
 #pragma once
 
+#include "halotile/halotile.h"
 #include "train/run/model_folder.hpp"
 
 namespace train {
@@ -18,6 +19,11 @@ struct TrainConfig {
   bool cosine_decay;
   double beta1, beta2, weight_decay, max_grad_norm;
 
+  std::string precision;  // fp32, tf32, bf16 or fp16
+  double loss_scale;      // at the start
+  int64_t loss_scale_interval;
+
+  std::string device;
   int ranks, threads;
   int64_t save_every, keep_checkpoints;
   std::optional<int64_t> resume_step;  // else the latest
@@ -29,6 +35,8 @@ struct TrainConfig {
 
   static TrainConfig read(const fs::path& file, const std::vector<std::string>& overrides);
 
+  ht_dtype dtype() const;
+  bool scales_loss() const { return dtype() == HT_FLOAT16; }
   double rate_at(int64_t step) const;  // from step 1
 };
 

@@ -1,0 +1,103 @@
+#include "train/device/hardware.hpp"
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstring>
+
+#include "train/base/console.hpp"
+#include "train/device/check.hpp"
+
+namespace train {
+namespace {
+
+constexpr ht_device kFirstGpu{HT_DEVICE_CUDA, 0};
+
+ht_stream_desc settled(ht_stream_desc desc) {
+  ht_stream* stream = nullptr;
+  check(ht_stream_create(&desc, &stream));
+  const std::unique_ptr<ht_stream, decltype(&ht_stream_destroy)> owned(stream, ht_stream_destroy);
+  check(ht_stream_describe(stream, &desc));
+  return desc;
+}
+
+struct Probe {
+  bool usable;
+  std::string text;  // the GPU's description, or why there is none
+};
+
+Probe probe_gpu() {
+  try {
+    settled(Hardware{.device = kFirstGpu}.stream_desc());
+    return {true, describe_gpu(kFirstGpu.index)};
+  } catch (const Error& error) {
+    return {false, error.what()};
+  }
+}
+
+// CUDA does not work in the forked child of a process that has used it.
+Probe probe_gpu_in_child() {
+  std::signal(SIGCHLD, SIG_DFL);
+  int ends[2];
+  const pid_t child = pipe(ends) == 0 ? fork() : -1;
+  if (child < 0) fail("could not start a process to look for a GPU: ", std::strerror(errno));
+  if (child == 0) {
+    const auto [usable, text] = probe_gpu();
+    _exit(write(ends[1], text.data(), text.size()) > 0 && usable ? 0 : 1);
+  }
+  close(ends[1]);
+  std::string text;
+  for (char letter = 0; read(ends[0], &letter, 1) == 1;) text += letter;
+  close(ends[0]);
+  int status = 0;
+  waitpid(child, &status, 0);
+  return {status == 0, text.empty() ? "the process that looked for a GPU crashed" : text};
+}
+
+std::string counted(int count, const char* noun) {
+  return concat(count, " ", noun, count == 1 ? "" : "s");
+}
+
+}  // namespace
+
+ht_stream_desc Hardware::stream_desc() const {
+  auto desc =
+      sized(ht_stream_desc{.device = device, .threads = threads, .isa = isa, .tf32 = tf32 ? 1 : 0});
+  if (!is_gpu() && threads == 0) desc.threads = std::max(1, settled(desc).threads / ranks);
+  return desc;
+}
+
+std::string describe_cpu(const Hardware& hardware) {
+  constexpr const char* kIsaNames[] = {"", "portable code", "AVX2", "AVX-512"};
+  const ht_stream_desc desc = settled(hardware.stream_desc());
+  return concat(counted(desc.threads, "thread"), " on the CPU (", kIsaNames[desc.isa], ")");
+}
+
+std::string describe_gpu(int index) {
+  auto info = sized(ht_gpu_info{});
+  check(ht_gpu_describe(index, &info));
+  return concat("cuda:", index, " (", info.name, ", ", info.memory_bytes >> 20, " MiB, ",
+                info.cublaslt_version == 0 ? "without" : "with", " cuBLASLt)");
+}
+
+HardwareChoice choose_hardware(const std::string& device, Hardware wanted) {
+  if (device == "cuda" && wanted.ranks > 1)
+    fail("ranks is ", wanted.ranks,
+         ", but device cuda takes only 1; set ranks to 1, or device to cpu");
+  if (device != "cpu") {
+    const auto [usable, text] = probe_gpu_in_child();
+    if (usable) {
+      if (wanted.ranks > 1)
+        say("device auto picks the GPU, which takes 1 rank in place of ", wanted.ranks);
+      return {{.device = kFirstGpu, .tf32 = wanted.tf32}, text};
+    }
+    if (device == "cuda") fail("device is cuda, but ", text);
+    say("device auto picks the CPU, since ", text.substr(0, text.rfind(';')));
+  }
+  if (wanted.tf32) say("the CPU has no tf32, so it computes in fp32");
+  return {wanted, concat(counted(wanted.ranks, "rank"), " x ", describe_cpu(wanted))};
+}
+
+}  // namespace train

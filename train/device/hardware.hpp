@@ -1,0 +1,33 @@
+// What a job runs on.
+#pragma once
+
+#include <string>
+
+#include "train/device/tensor.hpp"
+
+namespace train {
+
+struct Hardware {
+  ht_device device = kHost;
+  int ranks = 1;
+  int threads = 0;  // for each rank; 0 shares out the processors
+  ht_cpu_isa isa = HT_ISA_BEST;
+  bool tf32 = false;
+
+  bool is_gpu() const { return device.type == HT_DEVICE_CUDA; }
+  ht_stream_desc stream_desc() const;
+};
+
+struct HardwareChoice {
+  Hardware hardware;
+  std::string description;  // such as "2 ranks x 1 thread on the CPU (AVX-512)"
+};
+
+// `device` is auto, cpu or cuda. Says where it departs from `wanted`. Leaves no thread and no CUDA
+// state behind, so the caller may still fork.
+HardwareChoice choose_hardware(const std::string& device, Hardware wanted);
+
+std::string describe_cpu(const Hardware& hardware);
+std::string describe_gpu(int index);
+
+}  // namespace train

@@ -1,0 +1,40 @@
+#include "train/device/pool.hpp"
+
+#include "train/device/check.hpp"
+
+namespace train {
+
+Pool::~Pool() {
+  settle();
+  free_idle();
+}
+
+Tensor Pool::take(const Shape& shape, ht_dtype dtype) {
+  const auto bytes = static_cast<size_t>(element_count(shape) * dtype_bytes(dtype));
+  Buffers& buffers = by_size_[bytes];
+  void* data = nullptr;
+  if (buffers.idle.empty()) {
+    check(ht_allocate(device_, bytes, &data));
+  } else {
+    data = buffers.idle.back();
+    buffers.idle.pop_back();
+  }
+  std::vector<void*>& dead = reuse_ == Reuse::at_once ? buffers.idle : buffers.unsettled;
+  return {data, device_, dtype, shape, {data, [&dead](void* freed) { dead.push_back(freed); }}};
+}
+
+void Pool::settle() {
+  for (auto& [bytes, buffers] : by_size_) {
+    buffers.idle.insert(buffers.idle.end(), buffers.unsettled.begin(), buffers.unsettled.end());
+    buffers.unsettled.clear();
+  }
+}
+
+void Pool::free_idle() noexcept {
+  for (auto& [bytes, buffers] : by_size_) {
+    for (void* data : buffers.idle) ht_free(device_, data);
+    buffers.idle.clear();
+  }
+}
+
+}  // namespace train

@@ -1,0 +1,40 @@
+// Memory that is kept by size, so that no step after the first few allocates.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "train/device/tensor.hpp"
+
+namespace train {
+
+// Must outlive its tensors, and the work on them.
+class Pool {
+ public:
+  enum class Reuse {
+    at_once,      // safe if all work on the memory is in one stream's order
+    once_settled  // for memory that the host or a second stream writes
+  };
+
+  Pool(ht_device device, Reuse reuse) : device_(device), reuse_(reuse) {}
+  ~Pool();
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+
+  Tensor take(const Shape& shape, ht_dtype dtype);
+  // Says that all work on the dead tensors is done.
+  void settle();
+  void free_idle() noexcept;
+
+ private:
+  struct Buffers {
+    std::vector<void*> idle;  // the last one freed is still in cache
+    std::vector<void*> unsettled;
+  };
+
+  ht_device device_;
+  Reuse reuse_;
+  std::map<size_t, Buffers> by_size_;
+};
+
+}  // namespace train

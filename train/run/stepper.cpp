@@ -1,0 +1,86 @@
+#include "train/run/stepper.hpp"
+
+#include "train/diffusion/objective.hpp"
+#include "train/run/launcher.hpp"
+#include "train/run/trace.hpp"
+
+namespace train {
+namespace {
+
+// A step's report holds each example's loss, and then these.
+enum ReportTail { kInterrupted, kOutOfTime, kGradientNorm, kTailLength };
+
+}  // namespace
+
+Stepper::Stepper(const Job& job, const Parameters& parameters)
+    : job_(job),
+      parameters_(parameters),
+      device_(parameters.device()),
+      optimizer_(parameters, job.config),
+      examples_(job.training,
+                {job.config.seed, job.schedule.config().timesteps, job.config.label_dropout,
+                 job.config.model.no_class_label.value_or(0)}),
+      rounds_(deal_rounds(job.config.batch, job.config.microbatch, device_)),
+      loss_scale_(job.config.scales_loss() ? device_.empty({1}) : Tensor()),
+      microbatch_(device_) {}
+
+StepOutcome Stepper::step(const Progress& progress, bool out_of_time) {
+  const Phase phase(device_, "step");
+  const int64_t batch = job_.config.batch;
+  const Tensor report = device_.filled({batch + kTailLength}, 0);
+  Shape pictures = job_.training.shape;
+  pictures[0] = batch;
+  const Tensor predictions = job_.config.trace ? device_.filled(pictures, 0) : Tensor();
+  if (loss_scale_)
+    check(ht_fill(static_cast<float>(progress.loss_scale.value), loss_scale_.get(),
+                  device_.stream()));
+
+  check(ht_shards_zero_gradients(parameters_.shards(), device_.stream()));
+  for (const Round& round : rounds_) {
+    const Tensors examples = ahead_ ? *ahead_ : upload(progress.examples_seen, round);
+    ahead_.reset();
+    const Tensors results = microbatch_.run(
+        examples, [&](const Tensors& inputs) { return backpropagate(inputs, round); });
+    if (results.empty()) continue;
+    device_.copy(results[0], report.slice(0, round.samples));
+    if (predictions) device_.copy(results[1], predictions.slice(0, round.samples));
+  }
+  const Tensor norm = optimizer_.update(progress);
+  if (predictions)
+    write_trace(job_.config.out / "trace" / (step_name(progress.step + 1) + ".safetensors"),
+                parameters_, job_.schedule, examples_.take({progress.examples_seen, batch}),
+                predictions, progress.loss_scale.value);
+  ahead_ = upload(progress.examples_seen + batch, rounds_.front());
+  return share(report, norm, out_of_time);
+}
+
+Tensors Stepper::upload(int64_t examples_seen, const Round& round) {
+  const Phase phase(device_, "data");
+  const Span numbers{examples_seen + round.samples.first, round.samples.count};
+  return upload_examples(device_, job_.schedule, examples_.take(numbers));
+}
+
+Tensors Stepper::backpropagate(const Tensors& examples, const Round& round) const {
+  const NoisedExamples noised(device_, job_.schedule, examples, job_.config.seed);
+  Tensors results;
+  job_.unet.backpropagate(parameters_, noised.inputs(), round.contributors,
+                          [&](const Tensor& prediction) {
+                            results = {device_.empty({round.samples.count}), prediction};
+                            return noised.score(prediction, results[0], loss_scale_);
+                          });
+  return results;
+}
+
+// One reduction carries the losses and each rank's reasons to stop, and the host waits once.
+StepOutcome Stepper::share(const Tensor& report, const Tensor& norm, bool out_of_time) const {
+  const int64_t batch = job_.config.batch;
+  const std::vector<float> reasons{stop_requested() ? 1.F : 0.F, out_of_time ? 1.F : 0.F};
+  device_.copy(device_.upload(reasons, {2}), report.slice(0, {batch + kInterrupted, 2}));
+  device_.sum_over_ranks(report);
+  device_.copy(norm, report.slice(0, {batch + kGradientNorm, 1}));
+  const std::vector<float> values = device_.download(report);
+  return {mean_loss(std::span(values).first(batch)), values[batch + kGradientNorm],
+          values[batch + kInterrupted] > 0, values[batch + kOutOfTime] > 0};
+}
+
+}  // namespace train
