@@ -4,6 +4,8 @@ BUILD ?= build
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
 PYTHON ?= python3
+# The Python of the machine that gpu-kit is for.
+KIT_PYTHON ?= 3.12
 
 VENV := .venv
 PACKAGES := scripts/install-packages.sh
@@ -20,16 +22,17 @@ CTEST = GTEST_BRIEF=1 ctest --verbose --no-tests=error --test-dir
 PYTEST = HALOTILE_BUILD=$(1) $(VENV)/bin/python -m pytest
 
 .NOTPARALLEL:
-.PHONY: all demo check test test-full test-asan test-tsan bench lint format install clean \
+.PHONY: all demo check test test-full test-asan test-tsan bench gpu-kit lint format install clean \
 	test-build reference
 
 all:
 	@$(PACKAGES) --report build
 	$(call compile,$(BUILD),,programs)
 
+# Without a GPU, the demo does not wait for CUDA to compile.
 demo:
 	@$(PACKAGES) build demo
-	$(call compile,$(BUILD),,halotile_program)
+	$(call compile,$(BUILD),,$(if $(wildcard /dev/nvidiactl /dev/dxg),programs,halotile_program))
 	$(BUILD)/bin/halotile train examples/fashion.yaml $(ARGS)
 
 # The Python environment is made again whenever its pins change.
@@ -54,7 +57,8 @@ test: test-build
 	$(call PYTEST,$(BUILD)) -m 'not full'
 
 test-full: test test-asan test-tsan
-	$(call compile,$(BUILD),,gpusim_slow_programs)
+	@$(PACKAGES) bench
+	$(call compile,$(BUILD),-DHALOTILE_BENCHMARKS=ON,all gpusim_slow_programs)
 	$(CTEST) $(BUILD) -L full
 	$(call PYTEST,$(BUILD)) -m full
 	$(VENV)/bin/python tests/mutation/delete_waits.py
@@ -70,6 +74,11 @@ bench: reference
 	@$(PACKAGES) bench
 	$(call compile,$(BUILD),-DHALOTILE_TESTS=ON -DHALOTILE_BENCHMARKS=ON,all gpusim_slow_programs)
 	$(VENV)/bin/python -m bench.compare --build $(BUILD) $(ARGS)
+
+gpu-kit: reference
+	@$(PACKAGES) bench
+	$(call compile,$(BUILD),-DHALOTILE_TESTS=ON -DHALOTILE_BENCHMARKS=ON,all)
+	$(VENV)/bin/python scripts/make_gpu_kit.py --build $(BUILD) --python $(KIT_PYTHON)
 
 lint: reference
 	@$(PACKAGES) bench lint

@@ -1,7 +1,6 @@
 find_package(benchmark REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
-add_executable(kernel_bench kernel_bench.cpp workloads.cpp)
+add_executable(kernel_bench kernel_bench.cpp tensors.cpp workloads.cpp)
 target_include_directories(kernel_bench PRIVATE ${PROJECT_SOURCE_DIR})
-target_compile_definitions(kernel_bench PRIVATE HT_BENCH_SHAPES="${CMAKE_CURRENT_SOURCE_DIR}/shapes.json")
 target_link_libraries(kernel_bench PRIVATE halotile benchmark::benchmark nlohmann_json::nlohmann_json)

@@ -1,24 +1,28 @@
-"""The rows of shapes.json in PyTorch, on the same numbers that workloads.cpp uses."""
+"""The rows of a shapes file in PyTorch, on the same numbers that workloads.cpp uses."""
 
 import math
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
-import numpy as np
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-Row = dict[str, Any]
+from bench.rows import Row
+
+RUNS_IN_A_GRAPH = 10
+WORD = 2**32 - 1
 
 
-def noise(shape: tuple[int, ...], salt: int) -> torch.Tensor:
-    bits = np.arange(math.prod(shape), dtype=np.uint32) + np.uint32(salt * 0x3C6EF372 % 2**32)
-    bits *= np.uint32(0x9E3779B1)
-    bits = (bits ^ bits >> 15) * np.uint32(0x2C1B3C6D)
-    bits = (bits ^ bits >> 12) * np.uint32(0x297A2D39)
-    return torch.from_numpy((bits >> 8).astype(np.float32) * np.float32(2**-23) - 1).view(shape)
+def noise(shape: tuple[int, ...], salt: int, device: torch.device | str) -> torch.Tensor:
+    bits = torch.arange(math.prod(shape), device=device) + salt * 0x3C6EF372
+    bits = bits * 0x9E3779B1 & WORD
+    bits = (bits ^ bits >> 15) * 0x2C1B3C6D & WORD
+    bits = (bits ^ bits >> 12) * 0x297A2D39 & WORD
+    return ((bits >> 8).float() * 2**-23 - 1).view(shape)
 
 
 @dataclass
@@ -28,7 +32,7 @@ class Op:
     has_images: bool
 
 
-def conv(row: Row) -> Op:
+def conv(row: Row, device: str) -> Op:
     side, kernel, before, after = row["side"], row["kernel"], row["pad_before"], row["pad_after"]
 
     def forward(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
@@ -41,43 +45,54 @@ def conv(row: Row) -> Op:
     return Op([x, w, (row["outputs"],)], forward, True)
 
 
-def attention(row: Row) -> Op:
+def attention(row: Row, device: str) -> Op:
     keys, hidden = row["keys"], row["hidden_keys"]
-    mask = (torch.arange(keys) < keys - hidden).view(1, 1, 1, keys) if hidden else None
+    mask = (
+        (torch.arange(keys, device=device) < keys - hidden).view(1, 1, 1, keys) if hidden else None
+    )
     shapes: list[tuple[int, ...]] = [
-        (1, row["heads"], length, row["dim"]) for length in (row["queries"], keys, keys)
+        (row.get("batch", 1), row["heads"], length, row["dim"])
+        for length in (row["queries"], keys, keys)
     ]
     return Op(shapes, lambda q, k, v: F.scaled_dot_product_attention(q, k, v, mask), False)
 
 
-def group_norm(row: Row) -> Op:
+def group_norm(row: Row, device: str) -> Op:
     channels = (row["channels"],)
     return Op(
-        [(1, row["side"], row["side"], *channels), channels, channels],
+        [(row.get("batch", 1), row["side"], row["side"], *channels), channels, channels],
         lambda x, weight, bias: F.silu(F.group_norm(x, row["groups"], weight, bias)),
         True,
     )
 
 
-def linear(row: Row) -> Op:
+def linear(row: Row, device: str) -> Op:
     return Op([(row["rows"], row["inputs"]), (row["outputs"], row["inputs"])], F.linear, False)
 
 
 OPS = {op.__name__: op for op in (conv, attention, group_norm, linear)}
 
 
+@dataclass
+class Variant:
+    memory_format: torch.memory_format = torch.contiguous_format
+    attention: SDPBackend | None = None
+
+
 class Workload:
-    def __init__(self, op: Op, with_backward: bool, memory_format: torch.memory_format) -> None:
+    def __init__(
+        self, op: Op, variant: Variant, with_backward: bool, make: Callable[..., torch.Tensor]
+    ) -> None:
         self.op = op
-        self.memory_format = memory_format
+        self.variant = variant
         self.inputs = [
-            self.to_torch(noise(shape, salt)).requires_grad_(with_backward)
+            self.to_torch(make(shape, salt)).requires_grad_(with_backward)
             for salt, shape in enumerate(op.shapes, start=1)
         ]
         self.upstream = None
         if with_backward:
             shape = self.to_ours(op.forward(*self.inputs)).shape
-            self.upstream = self.to_torch(noise(shape, len(self.inputs) + 1))
+            self.upstream = self.to_torch(make(shape, len(self.inputs) + 1))
 
     def is_image(self, tensor: torch.Tensor) -> bool:
         return self.op.has_images and tensor.dim() == 4
@@ -85,13 +100,15 @@ class Workload:
     def to_torch(self, tensor: torch.Tensor) -> torch.Tensor:
         if not self.is_image(tensor):
             return tensor
-        return tensor.permute(0, 3, 1, 2).clone(memory_format=self.memory_format)
+        return tensor.permute(0, 3, 1, 2).clone(memory_format=self.variant.memory_format)
 
     def to_ours(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.permute(0, 2, 3, 1) if self.is_image(tensor) else tensor
 
     def run(self) -> list[torch.Tensor]:
-        output = self.op.forward(*self.inputs)
+        backend = self.variant.attention
+        with nullcontext() if backend is None else sdpa_kernel(backend):
+            output = self.op.forward(*self.inputs)
         if self.upstream is None:
             return [output]
         return [output, *torch.autograd.grad(output, self.inputs, self.upstream)]
@@ -101,26 +118,68 @@ class Workload:
         errors = []
         for result, theirs in zip(self.run(), fingerprints, strict=True):
             flat = self.to_ours(result.detach()).reshape(-1).double()
-            dot = flat @ noise(flat.shape, 0).double()
+            dot = flat @ noise(flat.shape, 0, flat.device).double()
             errors.append(float(abs(dot - theirs) * math.sqrt(3) / flat.norm()))
-        return float(np.max(errors))
-
-    def milliseconds(self, repeats: int, least_seconds: float) -> list[float]:
-        self.run()
-        times = []
-        for _ in range(repeats):
-            start, calls = time.perf_counter(), 0
-            while (elapsed := time.perf_counter() - start) < least_seconds:
-                self.run()
-                calls += 1
-            times.append(1000 * elapsed / calls)
-        return times
+        return float(torch.tensor(errors).max())
 
 
-def workloads(row: Row, with_backward: bool) -> dict[str, Workload]:
-    """One for each memory format that the op has."""
-    op = OPS[row["op"]](row)
-    formats = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
-    if not op.has_images:
-        formats = {"dense": torch.contiguous_format}
-    return {name: Workload(op, with_backward, layout) for name, layout in formats.items()}
+def as_graph(run: Callable[[], object]) -> Callable[[], None]:
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):  # lets cuDNN choose, and autograd settle on this stream
+        run()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        for _ in range(RUNS_IN_A_GRAPH):
+            run()
+
+    def replay() -> None:
+        graph.replay()
+        torch.cuda.synchronize()
+
+    return replay
+
+
+def milliseconds(
+    run: Callable[[], object], device: str, repeats: int, least_seconds: float
+) -> list[float]:
+    """By the method of kernel_bench."""
+    run, runs = (as_graph(run), RUNS_IN_A_GRAPH) if device == "cuda" else (run, 1)
+    run()
+    times = []
+    for _ in range(repeats):
+        start, calls = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - start) < least_seconds:
+            run()
+            calls += runs
+        times.append(1000 * elapsed / calls)
+    return times
+
+
+def variants(row: Row, op: Op, device: str) -> dict[str, Variant]:
+    if op.has_images:
+        return {"NCHW": Variant(), "NHWC": Variant(torch.channels_last)}
+    found = {"dense": Variant()}
+    if (
+        device == "cuda"
+        and row["op"] == "attention"
+        and not row["hidden_keys"]
+        and row["dim"] <= 128
+    ):
+        found["FlashAttention-2"] = Variant(attention=SDPBackend.FLASH_ATTENTION)
+        found["cuDNN"] = Variant(attention=SDPBackend.CUDNN_ATTENTION)
+    return found
+
+
+def workloads(
+    row: Row, with_backward: bool, device: str, dtype: torch.dtype
+) -> dict[str, Workload]:
+    torch.backends.cudnn.benchmark = True
+    op = OPS[row["op"]](row, device)
+
+    def make(shape: tuple[int, ...], salt: int) -> torch.Tensor:
+        return noise(shape, salt, device).to(dtype)
+
+    build = partial(Workload, op, with_backward=with_backward, make=make)
+    return {name: build(variant) for name, variant in variants(row, op, device).items()}

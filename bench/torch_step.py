@@ -1,4 +1,4 @@
-"""The demo's training step in eager PyTorch. Prints its rates and start-up memory as JSON."""
+"""A config's training step in eager PyTorch. Prints its rates and start-up memory as JSON."""
 
 import argparse
 import gzip
@@ -6,6 +6,7 @@ import json
 import os
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,12 +23,16 @@ def read_idx(path: Path, header_bytes: int) -> torch.Tensor:
     return torch.from_numpy(values.copy())
 
 
-def train(config_path: Path, steps: int, memory_format: torch.memory_format) -> list[float]:
-    config = yaml.safe_load(config_path.read_text())
+def train(
+    config: dict[str, Any], steps: int, memory_format: torch.memory_format, device: str
+) -> list[float]:
     data, batch, side = Path(config["data"]), config["batch"], config["model"]["sample_size"]
     pictures = read_idx(data / "train-images-idx3-ubyte.gz", 16).view(-1, 1, side, side)
     classes = read_idx(data / "train-labels-idx1-ubyte.gz", 8).long()
-    unet = UNet2DModel(**config["model"]).to(memory_format=memory_format)
+    pictures, classes = pictures.to(device), classes.to(device)
+    torch.backends.cudnn.benchmark = True
+    precision = torch.autocast(device, torch.bfloat16, enabled=config.get("precision") == "bf16")
+    unet = UNet2DModel(**config["model"]).to(device, memory_format=memory_format)
     scheduler = DDPMScheduler(beta_schedule=config["beta_schedule"])
     optimizer = torch.optim.AdamW(
         unet.parameters(), 0.0, weight_decay=config["weight_decay"], fused=True
@@ -36,14 +41,15 @@ def train(config_path: Path, steps: int, memory_format: torch.memory_format) -> 
     rates = []
     for step in range(1, steps + 1):
         start = time.perf_counter()
-        chosen = torch.randint(len(pictures), (batch,))
+        chosen = torch.randint(len(pictures), (batch,), device=device)
         clean = pictures[chosen] / 127.5 - 1
-        dropped = torch.rand(batch) < config["label_dropout"]
+        dropped = torch.rand(batch, device=device) < config["label_dropout"]
         labels = classes[chosen].masked_fill(dropped, config["model"]["num_class_embeds"] - 1)
-        noise, timesteps = torch.randn_like(clean), torch.randint(1000, (batch,))
+        noise, timesteps = torch.randn_like(clean), torch.randint(1000, (batch,), device=device)
         noisy = scheduler.add_noise(clean, noise, timesteps).to(memory_format=memory_format)
         target = scheduler.get_velocity(clean, noise, timesteps)
-        loss = torch.nn.functional.mse_loss(unet(noisy, timesteps, labels).sample, target)
+        with precision:
+            loss = torch.nn.functional.mse_loss(unet(noisy, timesteps, labels).sample, target)
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(unet.parameters(), config["max_grad_norm"], foreach=True)
@@ -51,6 +57,7 @@ def train(config_path: Path, steps: int, memory_format: torch.memory_format) -> 
             1, step / config["warmup_steps"]
         )
         optimizer.step()
+        loss.item()  # waits for the step, as halotile does
         rates.append(batch / (time.perf_counter() - start))
     return rates
 
@@ -60,9 +67,13 @@ def main() -> None:
     parser.add_argument("config", type=Path)
     parser.add_argument("steps", type=int)
     parser.add_argument("format", choices=FORMATS)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--data", help="in place of the config's")
     arguments = parser.parse_args()
+    config = yaml.safe_load(arguments.config.read_text())
+    config["data"] = arguments.data or config["data"]
     imported = resident_mib(os.getpid())
-    rates = train(arguments.config, arguments.steps, FORMATS[arguments.format])
+    rates = train(config, arguments.steps, FORMATS[arguments.format], arguments.device)
     print(json.dumps({"images_per_second": rates, "imported_mib": imported}))
 
 

@@ -1,87 +1,51 @@
 #include "bench/workloads.hpp"
 
 #include <nlohmann/json.hpp>
-#include <stdexcept>
 
 namespace bench {
 namespace {
 
-constexpr ht_device kCpu{HT_DEVICE_CPU, 0};
-
-void check(ht_status status) {
-  if (status != HT_OK) throw std::runtime_error(ht_last_error());
-}
-
-// Uniform in -1..1.
-float noise(int64_t index, uint32_t salt) {
-  uint32_t bits = (static_cast<uint32_t>(index) + salt * 0x3c6ef372) * 0x9e3779b1;
-  bits = (bits ^ bits >> 15) * 0x2c1b3c6d;
-  bits = (bits ^ bits >> 12) * 0x297a2d39;
-  return static_cast<float>(bits >> 8) * 0x1p-23F - 1;
-}
+// Launching a graph and waiting for it takes as long as a small kernel does.
+constexpr int kRunsInAGraph = 10;
 
 }  // namespace
 
-Workload::Workload(const nlohmann::json& row, bool with_backward) : with_backward_(with_backward) {
-  check(ht_stream_create(nullptr, &stream_));
+Workload::Workload(const nlohmann::json& row, bool with_backward, ht_device device)
+    : with_backward_(with_backward), device_(device), tensors_(device) {
   const std::string op = row.at("op");
   if (op == "conv") add_conv(row);
   if (op == "attention") add_attention(row);
   if (op == "group_norm") add_group_norm(row);
   if (op == "linear") add_linear(row);
-  check(ht_allocate(kCpu, workspace_.bytes, &workspace_.data));
-  memory_.push_back(workspace_.data);
+  if (op == "small") add_small_op(row);
+  workspace_.data = tensors_.zeros({static_cast<int64_t>(workspace_.bytes)}, HT_UINT8)->data;
 }
 
-Workload::~Workload() {
-  ht_stream_destroy(stream_);
-  for (void* data : memory_) ht_free(kCpu, data);
-}
+Workload::~Workload() { ht_graph_destroy(graph_); }
 
-void Workload::run() {
+void Workload::run_once() {
   for (const auto& call : calls_) call();
   check(ht_stream_sync(stream_));
 }
 
+int Workload::run() {
+  if (device_.type == HT_DEVICE_CPU) return run_once(), 1;
+  if (graph_ == nullptr) {
+    check(ht_graph_begin(stream_));
+    for (int i = 0; i < kRunsInAGraph; ++i)
+      for (const auto& call : calls_) call();
+    check(ht_graph_end(stream_, &graph_));
+  }
+  check(ht_graph_launch(graph_, stream_));
+  check(ht_stream_sync(stream_));
+  return kRunsInAGraph;
+}
+
 std::vector<double> Workload::fingerprints() const {
   std::vector<double> dots;
-  for (const Array* array : results_) {
-    double& dot = dots.emplace_back();
-    for (int64_t i = 0; i < array->elements; ++i)
-      dot += double{static_cast<const float*>(array->tensor.data)[i]} * noise(i, 0);
-  }
+  dots.reserve(results_.size());
+  for (const ht_tensor* tensor : results_) dots.push_back(tensors_.fingerprint(*tensor));
   return dots;
-}
-
-ht_tensor* Workload::allocate(std::vector<int64_t> shape) {
-  Array& array = arrays_.emplace_back(Array{.shape = std::move(shape), .elements = 1});
-  for (const int64_t size : array.shape) array.elements *= size;
-  check(ht_allocate(kCpu, array.elements * sizeof(float), &memory_.emplace_back()));
-  array.tensor = {memory_.back(), kCpu, static_cast<int32_t>(array.shape.size()), HT_FLOAT32,
-                  array.shape.data()};
-  return &array.tensor;
-}
-
-ht_tensor* Workload::input(std::vector<int64_t> shape) {
-  ht_tensor* tensor = allocate(std::move(shape));
-  ++inputs_;
-  for (int64_t i = 0; i < arrays_.back().elements; ++i)
-    static_cast<float*>(tensor->data)[i] = noise(i, inputs_);
-  return tensor;
-}
-
-ht_tensor* Workload::result(std::vector<int64_t> shape) {
-  ht_tensor* tensor = allocate(std::move(shape));
-  results_.push_back(&arrays_.back());
-  return tensor;
-}
-
-const ht_tensor* Workload::transposed(const ht_tensor* matrix) {
-  Array& view = arrays_.emplace_back(
-      Array{{matrix->shape[1], matrix->shape[0]}, {1, matrix->shape[1]}, 0, *matrix});
-  view.tensor.shape = view.shape.data();
-  view.tensor.strides = view.strides.data();
-  return &view.tensor;
 }
 
 template <class Args>
@@ -124,20 +88,16 @@ void Workload::add_conv(const nlohmann::json& row) {
 
 void Workload::add_attention(const nlohmann::json& row) {
   const int64_t keys = row.at("keys");
-  const std::vector<int64_t> q_shape{1, row.at("heads"), row.at("queries"), row.at("dim")};
-  const std::vector<int64_t> k_shape{1, row.at("heads"), keys, row.at("dim")};
+  const std::vector<int64_t> q_shape{row.value("batch", 1), row.at("heads"), row.at("queries"),
+                                     row.at("dim")};
+  const std::vector<int64_t> k_shape{q_shape[0], row.at("heads"), keys, row.at("dim")};
   const ht_tensor* q = input(q_shape);
   const ht_tensor* k = input(k_shape);
   const ht_tensor* v = input(k_shape);
   const ht_tensor* out = result(q_shape);
-  const ht_tensor* lse = allocate({1, q_shape[1], q_shape[2]});
-  ht_tensor* mask = nullptr;
-  if (const int64_t hidden = row.at("hidden_keys"); hidden > 0) {
-    mask = allocate({keys});
-    mask->dtype = HT_BOOL;
-    for (int64_t key = 0; key < keys; ++key)
-      static_cast<bool*>(mask->data)[key] = key < keys - hidden;
-  }
+  const ht_tensor* lse = tensors_.zeros({q_shape[0], q_shape[1], q_shape[2]}, HT_FLOAT32);
+  const int64_t hidden = row.at("hidden_keys");
+  const ht_tensor* mask = hidden > 0 ? tensors_.mask(keys, keys - hidden) : nullptr;
   add_call(ht_attention_forward_workspace, ht_attention_forward,
            {.q = q, .k = k, .v = v, .mask = mask, .out = out, .lse = lse});
   if (with_backward_)
@@ -156,13 +116,13 @@ void Workload::add_attention(const nlohmann::json& row) {
 
 void Workload::add_group_norm(const nlohmann::json& row) {
   const int64_t channels = row.at("channels");
-  const std::vector<int64_t> shape{1, row.at("side"), row.at("side"), channels};
+  const std::vector<int64_t> shape{row.value("batch", 1), row.at("side"), row.at("side"), channels};
   norm_ = {
       .struct_size = sizeof norm_, .groups = row.at("groups"), .activation = HT_ACTIVATION_SILU};
   const ht_tensor* x = input(shape);
   const ht_tensor* weight = input({channels});
   const ht_tensor* bias = input({channels});
-  const ht_tensor* stats = allocate({1, norm_.groups, 2});
+  const ht_tensor* stats = tensors_.zeros({shape[0], norm_.groups, 2}, HT_FLOAT32);
   add_call(
       ht_group_norm_forward_workspace, ht_group_norm_forward,
       {.desc = &norm_, .x = x, .weight = weight, .bias = bias, .y = result(shape), .stats = stats});
@@ -185,12 +145,56 @@ void Workload::add_linear(const nlohmann::json& row) {
   const int64_t outputs = row.at("outputs");
   const ht_tensor* x = input({rows, inputs});
   const ht_tensor* w = input({outputs, inputs});
-  add_call(ht_gemm_workspace, ht_gemm, {.a = x, .b = transposed(w), .c = result({rows, outputs})});
+  const auto multiply = [&](const ht_tensor* a, const ht_tensor* b) {
+    add_call(ht_gemm_workspace, ht_gemm,
+             {.a = a,
+              .b = b,
+              .c = result({a->shape[0], b->shape[1]}),
+              .prefer_vendor = row.value("vendor", 0)});
+  };
+  multiply(x, tensors_.transposed(*w));
   if (!with_backward_) return;
   const ht_tensor* dy = input({rows, outputs});
-  add_call(ht_gemm_workspace, ht_gemm, {.a = dy, .b = w, .c = result({rows, inputs})});
-  add_call(ht_gemm_workspace, ht_gemm,
-           {.a = transposed(dy), .b = x, .c = result({outputs, inputs})});
+  multiply(dy, w);
+  multiply(tensors_.transposed(*dy), x);
+}
+
+// Each is one call, which is compared with the speed of a copy.
+void Workload::add_small_op(const nlohmann::json& row) {
+  const std::string name = row.at("name");
+  const int64_t n = row.at("batch"), side = row.at("side"), channels = row.at("channels");
+  const Shape shape{n, side, side, channels};
+  if (name == "AdamW") return add_adamw(n * side * side * channels);
+  const ht_tensor *a = input(shape), *b = input(shape), *y = tensors_.zeros(shape);
+  const auto add = [&](auto op, auto... operands) {
+    calls_.emplace_back([=, this] { check(op(operands..., stream_)); });
+  };
+  const auto doubled = [&] { return tensors_.zeros({n, 2 * side, 2 * side, channels}); };
+  if (name == "add") add(ht_add, a, b, y);
+  if (name == "SiLU") add(ht_silu_forward, a, y);
+  if (name == "SiLU backward") add(ht_silu_backward, a, b, y);
+  if (name == "upsample") add(ht_upsample2x_forward, a, doubled());
+  if (name == "upsample backward") add(ht_upsample2x_backward, doubled(), y);
+  if (name == "bias gradient")
+    add_call(ht_channel_sums_workspace, ht_channel_sums,
+             {.x = a, .total = tensors_.zeros({channels})});
+}
+
+void Workload::add_adamw(int64_t elements) {
+  const auto floats = [&](int64_t count) { return tensors_.zeros({count}, HT_FLOAT32); };
+  adamw_ = {*floats(elements), *floats(elements), *floats(elements),
+            *floats(elements), *floats(elements), *input({elements})};
+  const ht_adamw_args args{.struct_size = sizeof args,
+                           .count = 1,
+                           .tensors = &adamw_,
+                           .rate = floats(1),
+                           .step = tensors_.integer(1),
+                           .gradient_norm = floats(1),
+                           .beta1 = 0.9,
+                           .beta2 = 0.999,
+                           .max_norm = 1,
+                           .average_decay = floats(1)};
+  calls_.emplace_back([this, args] { check(ht_adamw_step(&args, stream_)); });
 }
 
 }  // namespace bench

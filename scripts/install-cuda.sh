@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Puts what the GPU tests need into .venv, from NVIDIA's Python packages: CUTLASS's headers, and
-# CUDA 13's compiler if the machine has none. No GPU or driver is needed.
+# Puts what the GPU tests need into .venv, from NVIDIA's Python packages: CUTLASS's headers, the
+# disassembler, and CUDA 13's compiler if the machine has none. No GPU or driver is needed.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -16,6 +16,7 @@ provide() {
 }
 
 provide cutlass nvidia-cutlass==4.2.0.0
+provide disassembler nvidia-cuda-cuobjdump==13.2.86 nvidia-cuda-nvdisasm==13.2.86
 if [[ $(PATH=$PATH:/usr/local/cuda/bin nvcc --version 2>/dev/null) != *"release 13."* ]]; then
   provide cuda nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-crt==13.0.88 \
     nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85

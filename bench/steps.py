@@ -1,0 +1,88 @@
+"""Times a whole training step beside PyTorch."""
+
+import gzip
+import json
+import random
+import statistics
+import struct
+import sys
+import tempfile
+from pathlib import Path
+
+from bench.processes import output_of, peak_mib
+from bench.tables import print_header, print_row, spread
+
+HERE = Path(__file__).resolve().parent
+DEMO = HERE.parent / "examples" / "fashion.yaml"
+STEPS, WARM_UP_STEPS, ROUNDS = 25, 5, 3
+
+
+def our_command(build: Path, config: Path, scratch: Path, *keys: str) -> list[str]:
+    common = [f"steps={STEPS}", "sample_rows=0", "eval_samples=0"]
+    out = tempfile.mkdtemp(dir=scratch)
+    return [str(build / "bin" / "halotile"), "train", str(config), *common, *keys, f"out={out}"]
+
+
+def our_rates(command: list[str]) -> list[float]:
+    output_of(command)
+    lines = (Path(command[-1].removeprefix("out=")) / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line)["images_per_second"] for line in lines[WARM_UP_STEPS:]]
+
+
+def their_command(config: Path, layout: str, *options: str) -> list[str]:
+    return [sys.executable, "-m", "bench.torch_step", str(config), str(STEPS), layout, *options]
+
+
+def compare_on_cpu(build: Path, scratch: Path) -> None:
+    def demo_on(ranks: int) -> list[str]:
+        return our_command(build, DEMO, scratch, "device=cpu", f"ranks={ranks}")
+
+    ours: dict[int, list[float]] = {2: [], 1: []}
+    theirs: dict[str, list[float]] = {"NCHW": [], "NHWC": []}
+    for _ in range(ROUNDS):  # in turn, so that a busy spell of the machine hits both sides
+        for ranks, rates in ours.items():
+            rates += our_rates(demo_on(ranks))
+        for layout, rates in theirs.items():
+            report = json.loads(output_of(their_command(DEMO, layout)))
+            rates += report["images_per_second"][WARM_UP_STEPS:]
+
+    best = max(map(statistics.median, theirs.values()))
+    print_header("Demo training step", "Images/s", "Speed-up", "Peak MiB")
+    for ranks, rates in ours.items():
+        name = "halotile, 2 ranks (the demo)" if ranks == 2 else "halotile, 1 rank"
+        ratio = statistics.median(rates) / best
+        print_row(name, spread(rates), f"{ratio:.2f}x", f"{peak_mib(demo_on(ranks)):.0f}")
+    for layout, rates in theirs.items():
+        peak = peak_mib(their_command(DEMO, layout))
+        memory = f"{peak:.0f} ({peak - report['imported_mib']:.0f} beyond its imports)"
+        ratio = statistics.median(rates) / best
+        print_row(f"PyTorch eager, {layout}", spread(rates), f"{ratio:.2f}x", memory)
+
+
+def write_noise(folder: Path, side: int, count: int = 512) -> None:
+    """A GPU machine need not have a data set, and the speed does not depend on the pictures."""
+    files = {
+        "images-idx3": struct.pack(">4I", 0x803, count, side, side)
+        + random.randbytes(count * side**2),
+        "labels-idx1": struct.pack(">2I", 0x801, count) + bytes(i % 10 for i in range(count)),
+    }
+    for kind, contents in files.items():
+        (folder / f"train-{kind}-ubyte.gz").write_bytes(gzip.compress(contents, 1))
+
+
+def compare_on_gpu(build: Path, scratch: Path, peer_device: str) -> None:
+    """A rehearsal has its peer on the CPU, and takes a tiny model."""
+    config, side = (
+        (HERE / "gpu_step.yaml", 64) if peer_device == "cuda" else (HERE / "rehearsal_step.yaml", 4)
+    )
+    write_noise(scratch, side)
+    ours = our_rates(our_command(build, config, scratch, "device=cuda", f"data={scratch}"))
+    theirs = {}
+    for layout in ("NCHW", "NHWC"):
+        command = their_command(config, layout, f"--device={peer_device}", f"--data={scratch}")
+        theirs[layout] = json.loads(output_of(command))["images_per_second"][WARM_UP_STEPS:]
+    best = max(map(statistics.median, theirs.values()))
+    print_header(f"Training step of {config.name}", "Images/s", "Speed-up")
+    rows = {"halotile": ours} | {f"PyTorch eager, {key}": rates for key, rates in theirs.items()}
+    for name, rates in rows.items():
+        print_row(name, spread(rates), f"{statistics.median(rates) / best:.2f}x")
