@@ -21,6 +21,7 @@ constexpr Settings kSettings[] = {
     {"gradients_near_the_default_eps", {.beta1 = 0.9, .beta2 = 0.999}, 1e-8F},
 };
 constexpr const Settings& kClipped = kSettings[3];
+constexpr double kAverageDecay = 0.75;
 
 // What changes from step to step.
 struct Step {
@@ -34,6 +35,7 @@ Tensor scalar(double value, ht_dtype dtype = HT_FLOAT32) {
 
 struct Parameter {
   Tensor value, gradient, first_moment, second_moment;
+  Tensor average, copy;  // absent at first
 
   Parameter(int64_t size, ht_dtype dtype, ht_dtype gradient_dtype, Layouts layouts = {})
       : value(Random(size).normal({size}, dtype, 0.1), layouts.next()),
@@ -46,14 +48,17 @@ struct Parameter {
   }
 };
 
+ht_tensor or_zeros(const ht_tensor* tensor) { return tensor != nullptr ? *tensor : ht_tensor{}; }
+
 // Waits for the step, and gives the status of the call or else of the stream.
 ht_status take_step(const Settings& settings, Step step, const std::vector<Parameter>& parameters,
                     const Stream& stream) {
   std::vector<ht_adamw_tensors> tensors;
   tensors.reserve(parameters.size());
   for (const Parameter& p : parameters)
-    tensors.push_back(
-        {p.value.view(), p.gradient.view(), p.first_moment.view(), p.second_moment.view()});
+    tensors.push_back({p.value.view(), p.gradient.view(), p.first_moment.view(),
+                       p.second_moment.view(), or_zeros(p.average), or_zeros(p.copy)});
+  const Tensor average_decay = scalar(kAverageDecay);
   const Tensor rate = scalar(step.rate), number = scalar(step.number, HT_INT64);
   const Tensor scale = settings.gradient_scale != 1 ? scalar(settings.gradient_scale) : Tensor();
   const Tensor norm = step.gradient_norm != 0 ? scalar(step.gradient_norm) : Tensor();
@@ -61,6 +66,7 @@ ht_status take_step(const Settings& settings, Step step, const std::vector<Param
   args.count = static_cast<int32_t>(tensors.size());
   args.tensors = tensors.data();
   args.rate = rate;
+  args.average_decay = average_decay;
   args.step = number;
   args.gradient_scale = scale;
   args.gradient_norm = norm;
@@ -113,6 +119,32 @@ TEST_P(AdamW, MatchesFp64OverSeveralSteps) {
         if (actual.at("p").dtype != HT_FLOAT32) expected[i]["p"] = actual.at("p");
       }
     }
+  }
+}
+
+// More tensors than one GPU launch takes.
+TEST_P(AdamW, KeepsAnAverageAndACopyOfHundredsOfTensors) {
+  Random random(1);
+  std::vector<Parameter> parameters;
+  std::vector<Results> expected;
+  for (int i = 0; i < 600; ++i) {
+    const int64_t size = i % 100 == 0 ? 5003 : random.between(1, 20);
+    Layouts layouts = i % 200 == 0 ? Layouts() : mixed_layouts(random);
+    Parameter& p = parameters.emplace_back(size, HT_FLOAT32, HT_FLOAT32, layouts);
+    p.average = Tensor(random.normal({size}, HT_FLOAT32), layouts.next());
+    p.copy = Tensor(kFloatDtypes[i % 3], {size}, layouts.next());
+    Results& state = expected.emplace_back(p.read());
+    reference_step(kClipped, {1, 0.01F, 5}, p.gradient.read(), state);
+    state["average"] = p.average.read().mapped([](double x) { return kAverageDecay * x; });
+    state["average"].add(state["p"].mapped([](double x) { return (1 - kAverageDecay) * x; }));
+  }
+  check(take_step(kClipped, {1, 0.01F, 5}, parameters, stream));
+  check(take_step(kClipped, {2, 0.01F, NAN}, parameters, stream));
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const Parameter& p = parameters[i];
+    EXPECT_TRUE(is_within(p.value.read(), expected[i]["p"], 1e-6)) << i;
+    EXPECT_TRUE(is_within(p.average.read(), expected[i]["average"], 1e-6)) << i;
+    EXPECT_TRUE(has_same_bits(p.copy.read(), p.value.read().rounded(p.copy.view().dtype))) << i;
   }
 }
 

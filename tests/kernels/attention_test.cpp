@@ -70,6 +70,21 @@ class Attention : public BackendTest {
     expect_close(actual, reference_attention(in), kRoundings);
     return actual;
   }
+
+  void expect_matches_in_half_precision(const AttentionCase& c) {
+    for (const ht_dtype dtype : {HT_BFLOAT16, HT_FLOAT16})
+      expect_matches_fp64(make_inputs(c, dtype));
+  }
+
+  // On a GPU: a chain of three blocks of keys, one block with split queries, whole tiles only,
+  // and hidden tiles.
+  void expect_every_tiling_matches(int64_t dim) {
+    expect_matches_in_half_precision({"chain", 1, 1, 140, 290, dim, dim});
+    expect_matches_in_half_precision({"splits", 1, 1, 530, 90, dim, dim});
+    expect_matches_in_half_precision({"whole", 1, 1, 9, 192, dim, dim});
+    expect_matches_in_half_precision(
+        {"causal", 1, 1, 70, 290, dim, dim, {.causal = 1, .causal_offset = 240}});
+  }
 };
 HT_ON_EACH_BACKEND(Attention);
 
@@ -78,6 +93,32 @@ TEST_P(Attention, MatchesFp64) {
     SCOPED_TRACE(c.name);
     for_each_float([&](ht_dtype dtype) { expect_matches_fp64(make_inputs(c, dtype)); });
   }
+}
+
+TEST_P(Attention, TilesOfDim40) { expect_every_tiling_matches(40); }
+TEST_P(Attention, TilesOfDim64) { expect_every_tiling_matches(64); }
+TEST_P(Attention, TilesOfDim72) { expect_every_tiling_matches(72); }
+TEST_P(Attention, TilesOfDim112) { expect_every_tiling_matches(112); }
+
+TEST_P(Attention, TilesOfFewKeys) {
+  expect_matches_in_half_precision({"text", 1, 1, 330, 77, 64, 64});
+  expect_matches_in_half_precision({"whole_tile", 1, 2, 90, 80, 56, 64});
+}
+
+TEST_P(Attention, TilesOfMaskedKeys) {
+  for (const int64_t dim : {40, 112}) {
+    Random random(dim);
+    AttentionInputs in = make_inputs(
+        {"masked", 1, 1, dim == 40 ? 300 : 140, dim == 40 ? 77 : 300, dim, dim}, HT_BFLOAT16);
+    in.mask = random_mask({in.k.shape[2]}, HT_BFLOAT16, random);
+    expect_matches_fp64(in);
+  }
+}
+
+TEST_P(Attention, TilesOfAWideHead) {
+  for_each_float([&](ht_dtype dtype) {
+    expect_matches_fp64(make_inputs({"vae", 1, 1, 70, 70, 136, 264}, dtype));
+  });
 }
 
 TEST_P(Attention, MatchesFp64ForRandomShapesMasksAndLayouts) {
@@ -239,6 +280,7 @@ TEST_P(Attention, A2HeadDimsThatFitNoBlock) {
 
 // A launch grid's second and third axes stop at 65535.
 TEST_P(Attention, A3MoreSamplesOrHeadsThanAGridAxisHolds) {
+  HT_SKIP_IF_BRIEF();
   static const AttentionInputs in = make_inputs({"grid", 65536, 1, 4, 4, 16, 16}, HT_FLOAT16);
   static const Results expected = reference_attention(in);
   AttentionTensors tensors{Tensor(in.q), Tensor(in.k), Tensor(in.v), Tensor(in.dout)};
@@ -273,7 +315,8 @@ TEST_P(Attention, A4MisalignedSlicesOfOnePackedBuffer) {
 TEST_P(Attention, A6RepeatedRunsHaveTheSameBits) {
   const AttentionInputs in = make_inputs({"repeat", 1, 3, 320, 320, 64, 64}, HT_BFLOAT16);
   const Results first = run(in, stream);
-  for (int repeat = 1; repeat < 30; ++repeat) expect_same_bits(run(in, stream), first);
+  for (int repeat = 1; repeat < (is_brief() ? 3 : 30); ++repeat)
+    expect_same_bits(run(in, stream), first);
 }
 
 // Unused lanes of a block score 0, which must not overflow against a maximum of -100.
@@ -294,7 +337,9 @@ TEST_P(Attention, A7ScoresPastTheRangeOfFp16) {
   std::ranges::fill(in.k.values, 200);
   const Results actual = run(in, stream);
   const Results expected = reference_attention(in);
-  expect_close(actual, {{"out", expected.at("out")}, {"lse", expected.at("lse")}});
+  // Tensor cores take the weights in fp16, and here all 65 round the same way.
+  expect_close(actual, {{"out", expected.at("out")}, {"lse", expected.at("lse")}},
+               backend().is_gpu() ? 2 : 1);
   EXPECT_TRUE(is_all(actual.at("dq"), 0, 1));
   // Near 320000, lse is a multiple of 1/32, so each weight may be off by 1/64.
   for (const char* name : {"dk", "dv"})

@@ -78,6 +78,7 @@ TEST_P(ConvBands, EqualTheWholeForRandomLayers) {
 
 // With this many channels the engine depends on the height, which must be the whole image's.
 TEST_P(ConvBands, TakeTheAlgorithmOfTheWholeImage) {
+  HT_SKIP_IF_BRIEF();
   const ConvInputs whole = make_conv_inputs({"wide", {1, 32, 1, 528}, {512, 3, 3}, {1, 1, 1, 1}});
   ConvInputs band = cut(whole, {9, 2}, 0);
   band.dx_residual = {};

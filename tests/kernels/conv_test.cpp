@@ -66,8 +66,58 @@ TEST_P(Conv, MatchesFp64) {
     for_each_float([&](ht_dtype dtype) { expect_matches_fp64(c, dtype); });
 }
 
+// On a GPU, the batch decides between two widths of tile.
+TEST_P(Conv, TilesOfEitherWidthGiveTheSameBits) {
+  for (const ConvCase& c : {ConvCase{"patches", {2, 17, 9, 40}, {72, 3, 3}, {1, 1, 1, 1}},
+                            {"gathered", {2, 19, 19, 24}, {72, 3, 3}, {0, 1, 0, 1}, {2, 2}}})
+    for_each_float([&](ht_dtype dtype) {
+      SCOPED_TRACE(c.name);
+      ConvInputs in = make_conv_inputs(c, dtype);
+      const Results batch = run_conv(in, stream);
+      expect_close(batch, reference_conv(in));
+      for (Array* array : {&in.x, &in.sample_bias, &in.residual, &in.dy, &in.dx_residual})
+        *array = array->sliced(0, 1, 1);
+      EXPECT_TRUE(has_same_bits(run_conv(in, stream).at("y"), batch.at("y").sliced(0, 1, 1)));
+    });
+}
+
+TEST_P(Conv, TilesOfDepthwise) {
+  for (const ConvCase& c : {ConvCase{"3x3", {1, 67, 3, 136}, {136, 3, 3}, {1, 1, 1, 1}, {}, 136},
+                            {"5x5", {2, 11, 19, 12}, {12, 5, 5}, {2, 1, 0, 3}, {}, 12},
+                            {"strided", {1, 7, 9, 12}, {12, 4, 3}, {1, 1, 1, 1}, {2, 1}, 12}})
+    for_each_float([&](ht_dtype dtype) { expect_matches_fp64(c, dtype); });
+}
+
+// Tensor cores truncate, so a long sum of like terms drifts toward zero unless it is cut up.
+TEST_P(Conv, WeightGradientOfManyPixelsDoesNotDrift) {
+  HT_SKIP_IF_BRIEF();
+  ConvInputs in = unfused(make_conv_inputs({"drift", {1, 1200, 1000, 8}, {8, 1, 1}}, HT_BFLOAT16));
+  for (Array* array : {&in.x, &in.dy})
+    *array = array->mapped([](double x) { return std::abs(x); }).rounded(HT_BFLOAT16);
+  const Tensor dw(HT_FLOAT32, in.w.shape);
+  kConvBackward.run({.x = Tensor(in.x), .w = Tensor(in.w), .dy = Tensor(in.dy), .dw = dw}, stream);
+  EXPECT_TRUE(is_close(dw.read(), reference_conv(in).at("dw")));
+}
+
+HT_GPU_SUITE(Tf32Conv);
+
+TEST_P(Tf32Conv, RoundsInputsOnlyWhenAsked) {
+  const Stream fast({.device = backend().device, .tf32 = 1});
+  for (const ConvCase& c : {ConvCase{"narrow", {1, 7, 9, 20}, {12, 3, 3}, {1, 1, 1, 1}},
+                            {"wide", {3, 9, 11, 40}, {72, 1, 1}}}) {
+    const ConvInputs in = unfused(make_conv_inputs(c));
+    const Results expected = reference_conv(in), actual = run_conv(in, fast);
+    expect_close(run_conv(in, stream), expected);
+    for (const char* name : {"y", "dx", "dw"}) {
+      EXPECT_TRUE(is_close(actual.at(name), expected.at(name), 0x1p-10)) << name;
+      EXPECT_FALSE(is_close(actual.at(name), expected.at(name), 1e-5)) << name;
+    }
+  }
+}
+
 // Winograd's transforms magnify rounding, the more so the longer the sum.
 TEST_P(Conv, WinogradKeepsTheToleranceOverLongSums) {
+  HT_SKIP_IF_BRIEF();
   for (const ConvCase& c : {ConvCase{"channels_512", {1, 8, 4, 512}, {512, 3, 3}, {1, 1, 1, 1}},
                             {"inputs_2560", {1, 8, 8, 2560}, {16, 3, 3}, {1, 1, 1, 1}},
                             {"outputs_2560", {1, 8, 8, 16}, {2560, 3, 3}, {1, 1, 1, 1}},

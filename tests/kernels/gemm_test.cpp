@@ -29,13 +29,15 @@ GemmInputs make_inputs(const GemmCase& c, ht_dtype dtype, ht_dtype c_dtype) {
           random.normal({c.n}, c_dtype), random.normal({c.m, c.n}, c_dtype)};
 }
 
-Array run_gemm(const GemmInputs& in, ht_dtype c_dtype, const Stream& stream, Layouts layouts = {}) {
+Array run_gemm(const GemmInputs& in, ht_dtype c_dtype, const Stream& stream, Layouts layouts = {},
+               bool prefers_vendor = false) {
   const Tensor c(c_dtype, {in.a.shape[0], in.b.shape[1]}, layouts.next());
   kGemm.run({.a = Tensor(in.a, layouts.next()),
              .b = Tensor(in.b, layouts.next()),
              .bias = Tensor(in.bias, layouts.next()),
              .residual = Tensor(in.residual, layouts.next()),
-             .c = c},
+             .c = c,
+             .prefer_vendor = prefers_vendor ? 1 : 0},
             stream);
   return c.read();
 }
@@ -61,6 +63,56 @@ TEST_P(Gemm, MatchesFp64ForRandomShapesLayoutsAndOptions) {
     if (random.coin()) in.residual = {};
     EXPECT_TRUE(is_close(run_gemm(in, c_dtype, stream, mixed_layouts(random)), reference_gemm(in)));
   });
+}
+
+TEST_P(Gemm, VendorsMatchesFp64) {
+  const auto expect_matches = [&](const GemmCase& c, Random& random) {
+    const ht_dtype dtype = random.float_dtype(), c_dtype = random.same_or_fp32(dtype);
+    GemmInputs in = make_inputs(c, dtype, c_dtype);
+    if (random.coin()) in.bias = {};
+    if (random.coin()) in.residual = {};
+    for (const Layouts layouts : {Layouts(), mixed_layouts(random)})
+      EXPECT_TRUE(is_close(run_gemm(in, c_dtype, stream, layouts, true), reference_gemm(in)))
+          << c.name;
+  };
+  Random for_cases(1);
+  for (const GemmCase& c : kCases) expect_matches(c, for_cases);
+  for_each_seed(100, [&](Random& random) {
+    expect_matches({"random", random.between(1, 40), random.between(1, 700), random.between(1, 40)},
+                   random);
+  });
+}
+
+TEST_P(Gemm, LongSumsIntoFp32) {
+  for_each_float([&](ht_dtype dtype) {
+    const GemmInputs in = make_inputs({"weight_gradient", 20, 2100, 30}, dtype, HT_FLOAT32);
+    expect_samples_equal_alone({{"c", run_gemm(in, HT_FLOAT32, stream).sliced(0, 0, 2)}}, {"c"},
+                               [&](int64_t row) {
+                                 const GemmInputs alone{in.a.sliced(0, row, 1), in.b, in.bias,
+                                                        in.residual.sliced(0, row, 1)};
+                                 const Array c = run_gemm(alone, HT_FLOAT32, stream);
+                                 EXPECT_TRUE(is_close(c, reference_gemm(alone)));
+                                 return Results{{"c", c}};
+                               });
+  });
+}
+
+HT_GPU_SUITE(VendorGemm);
+
+// The real one does for some shapes, so the simulator's double must.
+TEST_P(VendorGemm, IsRepeatableButMayDependOnTheRowCount) {
+  auto info = sized(ht_gpu_info{});
+  check(ht_gpu_describe(0, &info));
+  if (info.cublaslt_version == 0) GTEST_SKIP() << "cuBLASLt is absent";
+  const GemmInputs in = make_inputs({"rows", 1024, 1280, 64}, HT_FLOAT32, HT_FLOAT32);
+  const GemmInputs alone{in.a.sliced(0, 0, 1), in.b, in.bias, in.residual.sliced(0, 0, 1)};
+  const auto run = [&](const GemmInputs& rows) {
+    return run_gemm(rows, HT_FLOAT32, stream, {}, true);
+  };
+  EXPECT_TRUE(has_same_bits(run(alone), run(alone)));
+  if (is_simulated(backend().device)) {
+    EXPECT_FALSE(has_same_bits(run(alone), run(in).sliced(0, 0, 1)));
+  }
 }
 
 TEST_P(Gemm, AccumulatesInPlace) {

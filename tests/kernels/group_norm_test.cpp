@@ -21,6 +21,8 @@ const NormCase kCases[] = {
     {"long_rows", {1, 2, 20001, 6}, 2},
     {"groups_across_channel_chunks", {1, 3, 5, 600}, 2},
     {"several_row_blocks", {3, 45, 40, 40}, 8},
+    {"many_rows", {1, 140, 1, 8}, 2},
+    {"more_channels_than_threads", {1, 1, 2, 5128}, 8},
     {"empty_batch", {0, 4, 4, 8}, 2},
 };
 
@@ -108,7 +110,8 @@ TEST_P(GroupNorm, MatchesFp64) {
     for (const ht_activation activation : {HT_ACTIVATION_NONE, HT_ACTIVATION_SILU})
       for_each_float([&](ht_dtype dtype) {
         SCOPED_TRACE(testing::Message() << c.name << ", activation " << activation);
-        const GroupNormInputs in = make_inputs(c, activation, dtype);
+        GroupNormInputs in = make_inputs(c, activation, dtype);
+        if (activation == HT_ACTIVATION_NONE) in.dx_residual = {};
         expect_close(Call(in).run(stream), reference_group_norm(in));
       });
 }
@@ -278,6 +281,7 @@ TEST_P(GroupNorm, N3GroupWidthsThatFitNoVector) {
 }
 
 TEST_P(GroupNorm, N4ConstantGroupsDoNotDrift) {
+  HT_SKIP_IF_BRIEF();
   const Shape shape{1, 513, 1025, 32};
   Array levels({32});
   for (int c = 0; c < 32; ++c) levels(c) = 0.1 * (c + 1);

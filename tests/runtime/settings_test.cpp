@@ -114,8 +114,11 @@ TEST_F(Settings, BadFieldsAreRefusedByName) {
   EXPECT_TRUE(refused(try_create({.threads = 1025}), {"threads is 1025", "1024"}));
   EXPECT_TRUE(refused(try_create({.isa = 9}), {"isa is 9"}));
   EXPECT_TRUE(refused(try_create({.device = {77, 0}}), {"device.type is 77"}));
-  EXPECT_TRUE(
-      failed_with(HT_UNSUPPORTED, try_create({.device = {HT_DEVICE_CUDA, 99}}), {"cuda:99"}));
+  const ht_stream_desc absent{.device = {HT_DEVICE_CUDA, 99}};
+  if (int32_t gpus = 0; ht_gpu_count(&gpus) == HT_OK)
+    EXPECT_TRUE(refused(try_create(absent), {"cuda:99"}));
+  else
+    EXPECT_TRUE(failed_with(HT_UNSUPPORTED, try_create(absent), {"ht_stream_create"}));
 }
 
 TEST_F(Settings, DescribeWritesNoFurtherThanAnOlderStruct) {

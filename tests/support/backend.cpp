@@ -1,21 +1,40 @@
 #include "tests/support/backend.hpp"
 
+#include <cstdlib>
+
+#include "tests/support/buffer.hpp"
+
 namespace ht::test {
 
 std::vector<Backend> backends() {
   return {{"portable", {HT_DEVICE_CPU, 0}, HT_ISA_PORTABLE},
           {"avx2", {HT_DEVICE_CPU, 0}, HT_ISA_AVX2},
-          {"avx512", {HT_DEVICE_CPU, 0}, HT_ISA_AVX512}};
+          {"avx512", {HT_DEVICE_CPU, 0}, HT_ISA_AVX512},
+          kCuda};
 }
+
+bool is_brief() { return std::getenv("HALOTILE_TEST_BRIEF") != nullptr; }
 
 std::ostream& operator<<(std::ostream& out, const Backend& backend) { return out << backend.name; }
 
-void BackendTest::SetUp() {
+BackendTest::BackendTest() {
   const auto desc = sized<ht_stream_desc>({.device = backend().device, .isa = backend().isa});
   ht_stream* probe = nullptr;
-  if (ht_stream_create(&desc, &probe) == HT_UNSUPPORTED) GTEST_SKIP() << ht_last_error();
+  if (ht_stream_create(&desc, &probe) == HT_UNSUPPORTED) {
+    lack_ = ht_last_error();
+    return;
+  }
   check(ht_stream_destroy(probe));
   stream = backend().stream(2);
+  test_device = backend().device;
+}
+
+BackendTest::~BackendTest() { test_device = {HT_DEVICE_CPU, 0}; }
+
+void BackendTest::SetUp() {
+  // Under the simulator, a GPU is never rightly missing.
+  ASSERT_TRUE(lack_.empty() || !is_simulated(backend().device)) << lack_;
+  if (!lack_.empty()) GTEST_SKIP() << lack_;
 }
 
 }  // namespace ht::test

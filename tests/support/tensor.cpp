@@ -23,6 +23,14 @@ int64_t span(const Shape& shape, const Shape& strides) {
   return count_elements(shape) == 0 ? 0 : reach(shape, strides, -1) + 1 + reach(shape, strides, 1);
 }
 
+Buffer::Window window_on(const ht_tensor& view, const Buffer& buffer) {
+  const Shape shape(view.shape, view.shape + view.rank),
+      strides(view.strides, view.strides + view.rank);
+  const int64_t bytes = dtype_bytes(view.dtype);
+  return {buffer, static_cast<int64_t>(view.byte_offset) - reach(shape, strides, -1) * bytes,
+          span(shape, strides) * bytes};
+}
+
 // A constant size lets the compiler inline the copy.
 void copy_element(void* to, const void* from, int64_t bytes) {
   switch (bytes) {
@@ -48,9 +56,10 @@ struct Tensor::Storage {
   ~Storage() {
     if (span(shape, strides) == count_elements(shape)) return;
     const int64_t first = reach(shape, strides, -1);
+    const Buffer::Window all(buffer, 0, buffer.bytes());
     for (const int64_t offset : element_offsets(shape, strides))
-      buffer.poison((first + offset) * element_bytes, element_bytes);
-    EXPECT_TRUE(buffer.is_poisoned(0, buffer.bytes()))
+      all.poison((first + offset) * element_bytes, element_bytes);
+    EXPECT_TRUE(all.is_poisoned(0, buffer.bytes()))
         << "a write between the elements of " << to_string(shape);
   }
 };
@@ -105,7 +114,8 @@ Tensor Tensor::transposed(int dim_a, int dim_b) const {
 
 std::vector<uint64_t> Tensor::read_bits() const {
   const int64_t bytes = dtype_bytes(view_->dtype);
-  const std::byte* first = view_->storage->buffer.data() + view_->byte_offset;
+  const Buffer::Window window = window_on(*view_, view_->storage->buffer);
+  const std::byte* first = window.at(static_cast<int64_t>(view_->byte_offset));
   std::vector<uint64_t> bits(count_elements(shape()));
   uint64_t* next = bits.data();
   for (const int64_t offset : element_offsets(shape(), view_->steps))
@@ -117,10 +127,12 @@ void Tensor::write_bits(const std::vector<uint64_t>& bits) const {
   if (std::ssize(bits) != count_elements(shape()))
     throw std::logic_error("the values do not fill " + to_string(shape()));
   const int64_t bytes = dtype_bytes(view_->dtype);
-  std::byte* first = view_->storage->buffer.data() + view_->byte_offset;
+  const Buffer::Window window = window_on(*view_, view_->storage->buffer);
+  std::byte* first = window.at(static_cast<int64_t>(view_->byte_offset));
   const uint64_t* next = bits.data();
   for (const int64_t offset : element_offsets(shape(), view_->steps))
     copy_element(first + offset * bytes, next++, bytes);
+  window.save();
 }
 
 Array Tensor::read() const {

@@ -33,6 +33,7 @@ TINY_MODEL = {
 # Five microbatches, the last one short, so that no rank count divides them; and 23 pictures, so
 # that the run crosses epochs.
 TINY_RUN = {
+    "device": "cpu",
     "steps": 8,
     "batch": 9,
     "microbatch": 2,
@@ -64,10 +65,10 @@ def write_pictures(folder, count=23, shape=(8, 8), classes=3):
     return folder
 
 
-def halotile(*arguments, status=0, env=None, timeout=PATIENCE, **options):
-    """Returns what the program said."""
+def halotile(*arguments, status=0, env=None, timeout=PATIENCE, under=(), **options):
+    """Returns what the program said. `under` is a command to run it with."""
     done = subprocess.run(
-        [PROGRAM, *map(str, arguments)],
+        [*map(str, [*under, PROGRAM, *arguments])],
         capture_output=True,
         errors="replace",
         timeout=timeout,
@@ -102,6 +103,7 @@ class Workspace:
     """A config file and its output folder."""
 
     def __init__(self, folder, data):
+        folder.mkdir(exist_ok=True)
         self.folder = folder
         self.out = folder / "out"
         self.config = folder / "config.yaml"
@@ -109,6 +111,7 @@ class Workspace:
         self.configure()
         self.started = []
         self.said = ""
+        self.under = ()
 
     def configure(self, **settings):
         self.settings |= settings
@@ -118,7 +121,9 @@ class Workspace:
         return ["train", self.config, *(f"{key}={value}" for key, value in keys.items())]
 
     def train(self, status=0, env=None, timeout=PATIENCE, **keys):
-        self.said = halotile(*self.arguments(keys), status=status, env=env, timeout=timeout)
+        self.said = halotile(
+            *self.arguments(keys), status=status, env=env, timeout=timeout, under=self.under
+        )
         return self
 
     def refusal(self, **keys):

@@ -39,7 +39,7 @@ def test_the_demo_writes_the_same_weights_on_1_2_and_3_ranks(tmp_path):
     weights = set()
     for ranks, threads in [(1, 1), (1, 2), (2, 1), (3, 1), (3, 3)]:
         out = tmp_path / f"{ranks}x{threads}"
-        keys = [f"out={out}", f"ranks={ranks}", f"threads={threads}"]
+        keys = [f"out={out}", "device=cpu", f"ranks={ranks}", f"threads={threads}"]
         halotile("train", DEMO, *keys, "steps=4", "sample_rows=0", "eval_samples=0")
         weights.add((out / WEIGHTS).read_bytes())
     assert len(weights) == 1
@@ -62,7 +62,6 @@ def test_s5_s6_a_run_killed_at_random_and_resumed_on_other_ranks_is_unchanged(wo
     work.train(ranks=2, **keys | {"save_every": 0})
     assert "resuming from step" in work.said
 
-    (work.folder / "unbroken").mkdir()
     unbroken = Workspace(work.folder / "unbroken", data).train(**keys | {"save_every": 0})
     assert work.results() == unbroken.results()
     assert not list(work.out.rglob("*.partial"))
@@ -71,7 +70,8 @@ def test_s5_s6_a_run_killed_at_random_and_resumed_on_other_ranks_is_unchanged(wo
 def test_sampling_gives_the_runs_grid_on_any_ranks(unbroken, tmp_path):
     for ranks in (1, 4):
         out = tmp_path / f"{ranks}.png"
-        halotile("sample", unbroken.out, "-o", out, "--rows", 2, "--steps", 3, "--ranks", ranks)
+        options = ["--rows", 2, "--steps", 3, "--ranks", ranks, "--device", "cpu"]
+        halotile("sample", unbroken.out, "-o", out, *options)
         assert out.read_bytes() == (unbroken.out / "samples/step-000008.png").read_bytes()
     halotile("sample", unbroken.out / "model", "-o", out, "--rows", 2, "--steps", 3, "--seed", 1)
     assert out.read_bytes() != (tmp_path / "1.png").read_bytes()

@@ -1,0 +1,67 @@
+// On a GPU, a group has one rank.
+#include <cmath>
+
+#include "tests/comm/ranks.hpp"
+#include "tests/support/backend.hpp"
+#include "tests/support/compare.hpp"
+#include "tests/support/tensor.hpp"
+
+namespace ht::test {
+namespace {
+
+HT_GPU_SUITE(GpuGroup);
+
+TEST_P(GpuGroup, OfOneHandsEachTensorOn) {
+  const std::string name = unique_name();
+  const Rank alone({.size = 1, .name = name.c_str()});
+  const Array values = Random(1).normal({100}, HT_BFLOAT16);
+  const Tensor x(values), gathered = Tensor::like(values), scattered = Tensor::like(values),
+                          y = Tensor::like(values);
+  check(ht_all_gather(alone, x, gathered, nullptr, stream));
+  check(ht_reduce_scatter(alone, gathered, scattered, nullptr, HT_SUM, stream));
+  check(ht_all_to_all(alone, scattered, nullptr, y, nullptr, stream));
+  check(ht_all_reduce(alone, y, HT_SUM, stream));
+  check(ht_broadcast(alone, y, 0, stream));
+  stream.finish(ht_barrier(alone, stream));
+  EXPECT_TRUE(has_same_bits(y.read(), values));
+}
+
+// More parameters than one launch takes.
+TEST_P(GpuGroup, ShardsAddMicrobatchesAndGiveTheNorm) {
+  const std::string name = unique_name();
+  const Rank alone({.size = 1, .name = name.c_str()});
+  std::vector<ht_parameter_desc> parameters;
+  parameters.reserve(1400);
+  for (int i = 0; i < 1400; ++i)
+    parameters.push_back(
+        {i % 700 == 1 ? 9001 : 1 + i % 7, HT_BFLOAT16, i / 700, i % 5 == 4 ? 1 : 0});
+  const auto desc = sized(ht_shards_desc{.parameter_count = 1400, .parameters = parameters.data()});
+  ht_shards* shards = nullptr;
+  check(ht_shards_create(&desc, alone, stream, &shards));
+  const std::unique_ptr<ht_shards, decltype(&ht_shards_destroy)> owned(shards, ht_shards_destroy);
+
+  double squares = 0;
+  for (const int unit : {1, 0, 1, 0}) {  // two microbatches
+    check(ht_shards_begin_gradients(shards, unit, stream));
+    for (int i = 700 * unit; i < 700 * (unit + 1); i += 3) {
+      if (parameters[i].frozen != 0) continue;
+      ht_tensor gradient{nullptr, backend().device, 1, HT_FLOAT32, &parameters[i].elements};
+      check(ht_shards_whole(shards, i, HT_SHARD_GRADIENT, &gradient.data));
+      check(ht_fill(static_cast<float>(i), &gradient, stream));
+      squares += 2.0 * i * i * static_cast<double>(parameters[i].elements);
+    }
+    check(ht_shards_reduce_gradients(shards, unit, 1, stream));
+  }
+  const Tensor norm(HT_FLOAT32, {1}), scale(Array({1}, 0.5).rounded(HT_FLOAT32));
+  stream.finish(ht_shards_gradient_norm(shards, scale, norm, stream));
+  EXPECT_TRUE(is_close(norm.read(), Array({1}, 0.5 * std::sqrt(squares))));
+}
+
+TEST_P(GpuGroup, OfTwoIsRefused) {
+  run_ranks({.size = 2}, [&](Rank& rank) {
+    EXPECT_TRUE(failed_with(HT_UNSUPPORTED, ht_barrier(rank, stream), {"2 ranks", "group of one"}));
+  });
+}
+
+}  // namespace
+}  // namespace ht::test

@@ -1,0 +1,27 @@
+"""The bundle for a GPU machine, rehearsed under the simulator."""
+
+import subprocess
+import sys
+import tarfile
+
+import pytest
+from simulator import BUILD, GPUSIM, needs_programs
+from support import ROOT
+
+pytestmark = [needs_programs, pytest.mark.full]
+
+
+def test_every_step_that_needs_no_hardware_passes(tmp_path):
+    version = "{}.{}".format(*sys.version_info)
+    archive = tmp_path / "kit.tar.gz"
+    options = ["--build", BUILD, "--python", version, "--out", archive]
+    subprocess.run([sys.executable, ROOT / "scripts/make_gpu_kit.py", *options], check=True)
+    with tarfile.open(archive) as kit:
+        kit.extractall(tmp_path)
+    script, report = tmp_path / "halotile-gpu-kit/run.py", tmp_path / "report.md"
+    command = [GPUSIM, "--arch=sm_80", sys.executable, script, "--minutes=60", "--report", report]
+    done = subprocess.run(command, check=False, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    text = report.read_text()
+    assert text.count("\nOutcome: passed") == 7 and text.count("\nOutcome: skipped") == 4
+    assert "x a copy" in text and "PyTorch eager, NHWC" in text

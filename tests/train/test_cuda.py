@@ -1,0 +1,129 @@
+"""The program on a GPU: a real one if there is one, and otherwise the simulator's."""
+
+import json
+import os
+import re
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from simulator import GPUSIM, needs_programs
+from support import BUILD, WEIGHTS, Workspace, halotile
+from test_against_diffusers import TOLERANCE, read_trace, relative_error
+from test_precision import HALVES, errors_against_fp64
+
+HAS_GPU = "GPUSIM_ARCH" in os.environ or torch.cuda.is_available()  # the kit is rehearsed so
+pytestmark = [pytest.mark.slow, *([] if HAS_GPU else [needs_programs])]
+without_gpu = pytest.mark.skipif(HAS_GPU, reason="it needs a machine with no GPU")
+
+# A whole microbatch twice and a short one, so two graphs.
+SHORT = {"steps": 3, "batch": 5, "save_every": 1, "keep_checkpoints": 3, "eval_samples": 2}
+SHORT |= {"sample_rows": 1, "sample_steps": 1, "guidance": 1}
+
+
+def on_gpu(*options):
+    return () if HAS_GPU else (GPUSIM, "--arch", "sm_86", *options)
+
+
+def workspace(folder, data, *options, **settings):
+    work = Workspace(folder, data)
+    work.configure(**SHORT | {"device": "cuda"} | settings)
+    work.under = on_gpu(*options)
+    return work
+
+
+def copy_of_the_build(folder):
+    for name in ("bin/gpusim", "bin/halotile"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copy(BUILD / name, folder / name)
+    shutil.copytree(BUILD / "lib", folder / "lib", symlinks=True)
+    return ("env", f"LD_LIBRARY_PATH={folder / 'lib'}", folder / "bin" / "gpusim")
+
+
+def test_three_steps_match_the_cpu(tmp_path, data):
+    gpu = workspace(tmp_path / "gpu", data, trace=True).train()
+    cpu = workspace(tmp_path / "cpu", data, trace=True, device="cpu").train()
+    assert "cuda:0" in gpu.said and "on the CPU" in cpu.said
+    for ours, theirs in zip(gpu.metrics(), cpu.metrics(), strict=True):
+        for key in ("loss", "gradient_norm"):
+            assert ours[key] == pytest.approx(theirs[key], rel=TOLERANCE)
+        ours_traced, theirs_traced = (read_trace(work, ours["step"]) for work in (gpu, cpu))
+        for key, wanted in theirs_traced.items():
+            error = relative_error(ours_traced[key], wanted, 0.01 * theirs["gradient_norm"])
+            assert error < TOLERANCE, (ours["step"], key)
+    ours, theirs = (
+        torch.cat([each.flatten() for each in load_file(work.out / WEIGHTS).values()])
+        for work in (gpu, cpu)
+    )
+    assert relative_error(ours, theirs) < TOLERANCE
+    ours, theirs = (json.loads((work.out / "evaluation.json").read_text()) for work in (gpu, cpu))
+    assert ours == pytest.approx(theirs, rel=TOLERANCE)
+
+
+@pytest.mark.parametrize("precision", HALVES)
+def test_half_precision_errs_less_than_twice_pytorchs_autocast(tmp_path, data, precision):
+    work = workspace(tmp_path, data, "--exact", microbatch=5, sample_rows=0, eval_samples=0)
+    for ours, theirs in errors_against_fp64(work, precision):
+        assert 1e-4 < ours < 2 * theirs
+
+
+def test_a_resumed_run_equals_an_unbroken_one_in_any_stream_order(tmp_path, data):
+    unbroken = workspace(tmp_path / "unbroken", data, precision="bf16").train()
+    shutil.copytree(unbroken.folder, tmp_path / "resumed")
+    resumed = workspace(tmp_path / "resumed", data, "--seed", 3, precision="bf16").train(resume=1)
+    assert "resuming from step 1" in resumed.said
+    assert resumed.results() == unbroken.results()
+
+
+def test_a_picture_in_a_batch_equals_that_picture_alone(unbroken, tmp_path):
+    def sample(labels):
+        out = tmp_path / f"{labels}.safetensors"
+        options = ["--labels", labels, "--rows", 1, "--steps", 1, "--guidance", 1, "-o", out]
+        assert "cuda:0" in halotile("sample", unbroken.out, *options, under=on_gpu())
+        return load_file(out)["pixels"]
+
+    assert torch.equal(sample("1,2,0")[:1], sample("1"))
+
+
+def test_auto_picks_the_gpu_and_a_cpu_checkpoint_goes_on_there(tmp_path, data):
+    work = workspace(tmp_path, data, batch=1, sample_rows=0, eval_samples=0)
+    assert "ranks is 2, but device cuda takes only 1" in work.refusal(ranks=2)
+    work.train(device="cpu", steps=1).train(device="auto", steps=2, ranks=2, precision="tf32")
+    for phrase in ("picks the GPU", "in tf32, with cuda:0", "resuming from step 1"):
+        assert phrase in work.said
+
+
+@without_gpu
+def test_without_a_driver_or_with_an_old_card_the_message_says_which(work, tmp_path):
+    work.configure(steps=1)
+    for under, reason in [((), "no NVIDIA driver"), ((GPUSIM, "--arch", "sm_75"), "is too old")]:
+        work.under = under
+        assert reason in work.refusal(device="cuda")
+        assert re.search(f"auto picks the CPU, since .*{reason}", work.train(device="auto").said)
+        assert reason in halotile("doctor", under=under)
+    work.under = copy_of_the_build(tmp_path)
+    (tmp_path / "lib" / "libhalotile_cuda.so").unlink()
+    assert "libhalotile_cuda.so, is not there" in work.refusal(device="cuda")
+
+
+def test_the_doctor_checks_every_op_on_the_gpu():
+    said = halotile("doctor", under=on_gpu())
+    assert re.search(r"cuda:0 .*cuBLASLt \d+\.\d+.*AdamW.*all checks passed", said, re.DOTALL)
+
+
+@without_gpu
+def test_the_doctor_finds_a_wrong_kernel_and_does_without_cublaslt(tmp_path):
+    under = copy_of_the_build(tmp_path)
+    (tmp_path / "lib/gpusim/libcublasLt.so.13").unlink()
+    (tmp_path / "lib/gpusim/libcublasLt.so.13").touch()
+    backend = tmp_path / "lib" / "libhalotile_cuda.so"
+    code = backend.read_bytes()
+    start = re.search(rb"\.entry \w+adamw\w+\(\n", code).end()
+    end = code.index(b"\0", start)
+    backend.write_bytes(
+        code[:start] + code[start:end].replace(b"mul.rn.f32", b"add.rn.f32") + code[end:]
+    )
+    said = halotile("doctor", under=under, status=1)
+    assert "cuBLASLt not found" in said
+    assert re.findall(r"^  (\w+).*WRONG", said, re.MULTILINE) == ["AdamW"]
