@@ -60,6 +60,18 @@ def conflicts(found: list[Launch]) -> list[int]:
     return [total - after, after]
 
 
+def measure(build: Path, row: rows.Row) -> tuple[list[Launch], list[float]]:
+    """The launches, and if memory bounds the row, its traffic without and with cache hits."""
+    small = rows.shrunk(row, WHOLE_RUN_SIZES)
+    least = rows.least_bytes(small, "training")
+    if least is None:
+        return launches(build, row, *SOME_BLOCKS), []
+    found = launches(build, small)
+    missed = sum(each["global_sectors_missed"] for each in found)
+    asked = sum(each["global_sectors_read"] + each["global_sectors_written"] for each in found)
+    return found, [SECTOR_BYTES * sectors / least for sectors in (missed, asked)]
+
+
 def print_counts(build: Path, pattern: str) -> None:
     print_header(
         "Simulated, with backward",
@@ -71,17 +83,10 @@ def print_counts(build: Path, pattern: str) -> None:
     for _, row in rows.chosen(rows.GPU_SHAPES, "forward", pattern):
         if row.get("vendor"):
             continue
-        small = rows.shrunk(row, WHOLE_RUN_SIZES)
-        if least := rows.least_bytes(small, "training"):
-            found = launches(build, small)
-            missed = sum(each["global_sectors_missed"] for each in found)
-            asked = sum(
-                each["global_sectors_read"] + each["global_sectors_written"] for each in found
-            )
-            traffic = [f"{SECTOR_BYTES * sectors / least:.2f}" for sectors in (missed, asked)]
-        else:
-            found, traffic = launches(build, row, *SOME_BLOCKS), ["", ""]
-        print_row(rows.title(row), *conflicts(found), *traffic)
+        found, traffic = measure(build, row)
+        print_row(
+            rows.title(row), *conflicts(found), *([f"{each:.2f}" for each in traffic] or ["", ""])
+        )
 
 
 def print_all(build: Path, pattern: str) -> None:

@@ -1,6 +1,7 @@
 """Times single ops beside PyTorch, after checking that both give the same results."""
 
 import json
+import math
 import statistics
 from pathlib import Path
 
@@ -42,7 +43,14 @@ def time_theirs(
 ) -> dict[str, list[float]]:
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     peers = torch_ops.workloads(row, mode == "training", peer_device, dtype)
-    error = min(peer.worst_error(fingerprints) for peer in peers.values())
+    errors = {}
+    for name, peer in peers.items():
+        try:
+            errors[name] = peer.worst_error(fingerprints)
+        except RuntimeError:
+            if peer.variant.attention is None:  # a forced backend may lack the shape
+                raise
+    error = min(errors.values())
     if not error < TOLERANCE[device]:
         raise RuntimeError(
             f"{rows.title(row)}, {mode}: results differ from PyTorch's by {error:.1e}"
@@ -50,6 +58,7 @@ def time_theirs(
     return {
         name: torch_ops.milliseconds(peer.run, peer_device, REPEATS, LEAST_SECONDS[device])
         for name, peer in peers.items()
+        if name in errors
     }
 
 
@@ -78,18 +87,32 @@ def copy_bytes_a_millisecond(device: str) -> float:
 
 
 def yardsticks(
-    row: Row, mode: str, ms: float, theirs: dict[str, list[float]], copy_rate: float
+    row: Row, mode: str, ms: dict[str, float], forward_ms: dict[str, float], copy_rate: float
 ) -> str:
-    """Speeds as multiples of those that the targets are set by."""
-    found = {}
-    if "FlashAttention-2" in theirs:
-        found["FlashAttention-2"] = statistics.median(theirs["FlashAttention-2"]) / ms
+    """Speeds as multiples of those that set the targets; with backward, of that pass alone."""
+    backward = mode == "training"
+    own = {
+        name: time - (forward_ms.get(name, math.nan) if backward else 0)
+        for name, time in ms.items()
+    }
+    ours = own["halotile"]
+    found = []
+    if "FlashAttention-2" in own:
+        found.append(f"{own['FlashAttention-2'] / ours:.2f}x FlashAttention-2")
     if least := rows.least_bytes(row, mode):
-        found["a copy"] = least / ms / copy_rate
-    passes = 1 if mode == "forward" else 2
-    if len(row.get("study_us", [])) >= passes:
-        found["the study on Hopper"] = sum(row["study_us"][:passes]) / 1000 / ms
-    return ", ".join(f"{ratio:.2f}x {name}" for name, ratio in found.items())
+        least -= backward * (rows.least_bytes(row, "forward") or 0)
+        found.append(f"{least / ours / copy_rate:.2f}x a copy")
+    elif row["op"] == "conv":
+        products = (
+            row["batch"]
+            * (row["side"] // row["stride"] * row["kernel"]) ** 2
+            * row["inputs"]
+            * row["outputs"]
+        )
+        found.append(f"{2 * products * (1 + backward) / ours / 1e9:.0f} TFLOP/s")
+    if len(row.get("study_us", [])) > backward:
+        found.append(f"{row['study_us'][backward] / 1000 / ours:.2f}x the study on Hopper")
+    return ", ".join(found)
 
 
 def compare_on_gpu(build: Path, pattern: str, scratch: Path, peer_device: str) -> None:
@@ -99,9 +122,15 @@ def compare_on_gpu(build: Path, pattern: str, scratch: Path, peer_device: str) -
         (shapes := scratch / "rehearsal.json").write_text(json.dumps(small))
     copy_rate = copy_bytes_a_millisecond(peer_device)
     failures = 0
+    forward_ms: dict[int, dict[str, float]] = {}
     for mode, heading in rows.MODES.items():
         print_header(
-            f"{heading}, bf16", "halotile, ms", "PyTorch, ms", "Its best", "Speed-up", "Beside"
+            f"{heading}, bf16",
+            "halotile, ms",
+            "PyTorch, ms",
+            "Its best",
+            "Speed-up",
+            "This pass alone",
         )
         for index, row in rows.chosen(shapes, mode, pattern):
             try:  # time on a GPU is scarce, so one row's failure must not cost the rest
@@ -118,7 +147,11 @@ def compare_on_gpu(build: Path, pattern: str, scratch: Path, peer_device: str) -
                 )
                 continue
             peer = against_the_best(ours, theirs) if theirs else ["", "", ""]
-            beside = yardsticks(row, mode, statistics.median(ours), theirs, copy_rate)
+            ms = {
+                name: statistics.median(each)
+                for name, each in (theirs | {"halotile": ours}).items()
+            }
+            beside = yardsticks(row, mode, ms, forward_ms.setdefault(index, ms), copy_rate)
             print_row(rows.title(row), spread(ours), *peer, beside)
     if failures:
         raise SystemExit(f"{failures} rows failed")

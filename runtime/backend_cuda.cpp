@@ -76,8 +76,12 @@ class Cuda final : public GpuBackend {
     const OnGpu on(device.index);
     void* data = nullptr;
     const bool pinned = device.type == HT_DEVICE_CUDA_HOST;
+    // A stream may be wrapped while its owner records a graph, which would otherwise forbid this.
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&mode);
     const cudaError_t error =
         pinned ? cudaHostAlloc(&data, bytes, cudaHostAllocPortable) : cudaMalloc(&data, bytes);
+    cudaThreadExchangeStreamCaptureMode(&mode);
     if (error != cudaSuccess)
       check(error,
             concat("allocate ", bytes, pinned ? " pinned" : "", " bytes on cuda:", device.index)

@@ -9,7 +9,7 @@
 
 namespace ht {
 
-constexpr const char* kNoDriver = "no NVIDIA driver is loaded; install one, or use the CPU";
+constexpr const char* kNoDriver = "no NVIDIA driver is loaded; a GPU needs one";
 
 // What a GPU kernel is launched on.
 struct Gpu {

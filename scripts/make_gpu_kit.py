@@ -29,10 +29,13 @@ SYSTEM_LIBRARIES = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so")
 def add_binaries(build: Path, kit: Path) -> None:
     for folder in ("bin", "lib"):
         (kit / "build" / folder).mkdir(parents=True)
-    shutil.copy(build / "lib" / "libhalotile_cuda.so", kit / "build" / "lib")
-    for name in PROGRAMS:
-        shutil.copy(build / "bin" / name, kit / "build" / "bin")
-        needed = subprocess.check_output(["ldd", build / "bin" / name], text=True)
+    for name in [
+        "lib/libhalotile_cuda.so",
+        "lib/librange_printer.so",
+        *(f"bin/{program}" for program in PROGRAMS),
+    ]:
+        shutil.copy(build / name, kit / "build" / name)
+        needed = subprocess.check_output(["ldd", build / name], text=True)
         for library, path in re.findall(r"(\S+) => (/.*) \(", needed):
             if not SYSTEM_LIBRARIES.match(library):
                 shutil.copy(path, kit / "build" / "lib" / library)
@@ -59,6 +62,9 @@ def add_packages(kit: Path, python: str) -> None:
     for pattern in ("numpy*", "hf_xet*", "bin"):
         for folder in target.glob(pattern):
             shutil.rmtree(folder)
+    # diffusers imports these wherever it finds them, and that machine's may not suit our versions.
+    hidden = "import sys\nsys.modules.update(transformers=None, peft=None, accelerate=None)\n"
+    (target / "sitecustomize.py").write_text(hidden)
 
 
 def main() -> None:

@@ -18,6 +18,13 @@ from pathlib import Path
 KIT = Path(__file__).resolve().parent
 USUAL_MINUTES = 8.5
 IS_REHEARSAL = "GPUSIM_ARCH" in os.environ
+FIND_GPU = """import ctypes, sys
+library = ctypes.CDLL("build/lib/libhalotile.so.0")
+library.ht_last_error.restype = ctypes.c_char_p
+first_gpu, memory = ctypes.c_int64(2), ctypes.c_void_p()
+if library.ht_allocate(first_gpu, ctypes.c_size_t(1), ctypes.byref(memory)):
+    sys.exit(library.ht_last_error().decode())
+"""
 BRIEF = ["env", "HALOTILE_TEST_BRIEF=1"]
 
 
@@ -50,16 +57,16 @@ def steps() -> list[Step]:
     bench = [sys.executable, "-m", "bench.compare", "--only"]
     pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider"]
     return [
-        Step("Self-check", 30, ["build/bin/halotile", "doctor"]),
-        Step("Kernel tests", 100, [*(BRIEF if IS_REHEARSAL else []), *gtest("kernels")]),
-        Step("Kernels beside PyTorch", 220, [*bench, "gpu-kernels"]),
-        Step("Stream tests", 15, gtest("runtime")),
+        Step("Self-check", 20, ["build/bin/halotile", "doctor"]),
+        Step("Kernel tests", 80, [*(BRIEF if IS_REHEARSAL else []), *gtest("kernels")]),
+        Step("Kernels beside PyTorch", 190, [*bench, "gpu-kernels"]),
+        Step("Stream tests", 10, gtest("runtime")),
         Step("Group tests", 10, gtest("comm")),
-        Step("Trainer tests", 70, [*pytest, "tests/train/test_cuda.py"]),
-        Step("A training step beside PyTorch", 70, [*bench, "gpu-step"]),
-        sanitizer("memcheck", 45, "*.Tiles*/cuda:*.Match*Fp64"),
-        sanitizer("racecheck", 40, "*.Tiles*/cuda:GroupNorm.MatchesFp64"),
-        sanitizer("synccheck", 20, "*.Tiles*"),
+        Step("Trainer tests", 60, [*pytest, "tests/train/test_cuda.py"]),
+        Step("A training step beside PyTorch", 60, [*bench, "gpu-step"]),
+        sanitizer("memcheck", 40, "*.Tiles*/cuda:*.Match*Fp64"),
+        sanitizer("racecheck", 25, "*.Tiles*/cuda:GroupNorm.MatchesFp64"),
+        sanitizer("synccheck", 10, "*.Tiles*"),
         Step(
             "Tensors of several gigabytes",
             120,
@@ -146,6 +153,10 @@ def main() -> None:
             else "# halotile on a GPU\n"
         )
         set_environment(say)
+        # Without one, the tests would pass by skipping.
+        if not run([sys.executable, "-c", FIND_GPU], 60, say).startswith("passed"):
+            say("\nNothing was run, since halotile can use no GPU here.")
+            sys.exit(1)
         for step in chosen:
             say(f"## {step.title}\n")
             seconds = min(step.seconds * stretch, deadline - time.monotonic())

@@ -18,7 +18,7 @@ typedef struct ht_gemm_args {
   const ht_tensor* c;
   /* If not 0, cuBLASLt does the work on a GPU that has it (see ht_gpu_info). That is faster,
    * and repeatable; but bias is rounded to c's dtype first, and a row's bits may depend on
-   * M and on the layout. */
+   * M and on the layout. Run a call once before recording it in a graph. */
   int32_t prefer_vendor;
 } ht_gemm_args;
 

@@ -1,8 +1,8 @@
 // Attention for any dtype, head dim and mask: forward, and each gradient in a pass of its own.
 //
-// Maths    Each pass is out = weights(a b^T) c. Forward weighs by softmax. With p = exp(score -
-// lse)
-//          and ds = p * (dout v^T - delta): dv = p^T dout, dk = scale ds^T q and dq = scale ds k.
+// Maths    Each pass is out = weights(a b^T) c. Forward weighs by softmax. Backward has
+//          p = exp(score - lse) and ds = p * (dout v^T - delta), and then dv = p^T dout,
+//          dk = scale ds^T q and dq = scale ds k.
 // Tile     A block owns 64 rows of out, 16 a warp, and up to kPieces pieces of 128 bytes of each.
 //          It walks over the other sequence, and every product streams through shared memory a
 //          piece at a time, so no size depends on the head dim. A wider out takes more blocks,
@@ -14,10 +14,12 @@
 namespace ht::cuda {
 namespace {
 
-constexpr int kThreads = 128, kRows = 64, kPieces = 4, kStages = 3;
+constexpr int kThreads = 128, kRows = 64, kStages = 3;
 using Layout = Tile<8>;
 constexpr int kTileBytes = kRows * Layout::kPitch;
 
+template <class T>
+constexpr int kPieces = kIsHalf<T> ? 4 : 3;
 template <class T>
 constexpr int kOthers = kIsHalf<T> ? 64 : 32;  // rows of b and c in a step
 
@@ -50,7 +52,8 @@ struct Copier {
     RowCopier<Layout, kOthers<T>, kThreads>(others.from(batch, head, other, start + chunk))
         .copy_next(stage + kTileBytes);
     chunk += Layout::kChunks;
-    if (start + chunk < others.chunks && (product < 2 || chunk < kPieces * Layout::kChunks)) return;
+    if (start + chunk < others.chunks && (product < 2 || chunk < kPieces<T> * Layout::kChunks))
+      return;
     chunk = 0;
     if (product == 2) other += kOthers<T>;
     product = product == 2 ? 0 : product == 0 && a.others[1].chunks > 0 ? 1 : 2;
@@ -62,8 +65,8 @@ __global__ void __launch_bounds__(kThreads, 2) attention_streamed(const __grid_c
   constexpr int N = kOthers<T> / 8, kPieceN = Layout::kPitch / sizeof(T) / 8;
   const Scoring& scoring = a.scoring;
   uint32_t block = blockIdx.x;
-  const int first_chunk =
-      take_digit(block, ceil_div(pieces_of(a.out.chunks), kPieces)) * kPieces * Layout::kChunks;
+  const int first_chunk = take_digit(block, ceil_div(pieces_of(a.out.chunks), kPieces<T>)) *
+                          kPieces<T> * Layout::kChunks;
   const int first_row = take_digit(block, ceil_div(scoring.rows, kRows)) * kRows;
   const int64_t batch_head = block;
   const int head = take_digit(block, a.heads), batch = block;
@@ -85,10 +88,21 @@ __global__ void __launch_bounds__(kThreads, 2) attention_streamed(const __grid_c
   };
 
   OnlineSoftmax<1> softmax;
-  float out[kPieces][1][kPieceN][4] = {};
+  float out[kPieces<T>][1][kPieceN][4] = {};
+  float earlier[kPieces<T>][1][kPieceN][4] = {}, earlier_sum[1][2] = {};  // only in fp32
   const auto rescale = [&](const float(&factor)[1][2]) {
 #pragma unroll
     for (auto& piece : out) scale_rows(piece, factor);
+    if constexpr (!kIsHalf<T>) {
+#pragma unroll
+      for (auto& piece : earlier) scale_rows(piece, factor);
+      for (int h = 0; h < 2; ++h) earlier_sum[0][h] *= factor[0][h];
+    }
+  };
+  const auto move_all = [](auto& pieces, auto& sums, auto& to_pieces, auto& to_sums) {
+#pragma unroll
+    for (int piece = 0; piece < kPieces<T>; ++piece) move_sums(pieces[piece], to_pieces[piece]);
+    for (int h = 0; h < 2; ++h) to_sums[0][h] += sums[0][h], sums[0][h] = 0;
   };
 #pragma unroll 1
   for (int other = 0; other < end; other += kOthers<T>) {
@@ -111,15 +125,18 @@ __global__ void __launch_bounds__(kThreads, 2) attention_streamed(const __grid_c
       });
     }
 #pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece)
+    for (int piece = 0; piece < kPieces<T>; ++piece)
       if (piece < pieces) add_product<T>(tile, out[piece], weights, pipeline.next() + kTileBytes);
+    if (!kIsHalf<T> && (other + kOthers<T>) % kShortSum == 0)
+      move_all(out, softmax.sum, earlier, earlier_sum);
   }
+  if constexpr (!kIsHalf<T>) move_all(earlier, earlier_sum, out, softmax.sum);
 
   if constexpr (kForward)
     softmax.finish(a.lse.at(batch, head, row), a.lse.steps[2],
                    a.lse && first_chunk == 0 ? scoring.rows - row : 0, rescale);
 #pragma unroll
-  for (int piece = 0; piece < kPieces; ++piece)
+  for (int piece = 0; piece < kPieces<T>; ++piece)
     store_pairs<T>(a.out.from(batch, head, row, first_chunk + piece * Layout::kChunks), out[piece],
                    a.out_scale);
 }
@@ -127,9 +144,9 @@ __global__ void __launch_bounds__(kThreads, 2) attention_streamed(const __grid_c
 template <bool kForward>
 void launch(Launcher& on, const Attention& op, Args args) {
   args.heads = op.q.shape[1];
-  const int64_t blocks = op.q.shape[0] * args.heads * divide_up(args.scoring.rows, kRows) *
-                         divide_up(pieces_of(args.out.chunks), kPieces);
   with_float(op.q.dtype, [&]<class T>(T) {
+    const int64_t blocks = op.q.shape[0] * args.heads * divide_up(args.scoring.rows, kRows) *
+                           divide_up(pieces_of(args.out.chunks), kPieces<T>);
     on.launch(attention_streamed<T, kForward>, blocks, kThreads, args, kStages * 2 * kTileBytes);
   });
 }

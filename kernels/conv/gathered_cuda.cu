@@ -4,7 +4,7 @@
 // Tile     128 pixels, counted across rows and samples, by kFilters; 4 warps. A step takes 64 bytes
 //          of a filter, across taps where channels are few, so 3 inputs cost what 8 do.
 // Layout   Shared: 4 stages of gathered pixels and of filters.
-// Order    Along the filter, at every position and in every configuration. No split.
+// Order    Along the filter, at every position and in every configuration. No split over blocks.
 #include "kernels/conv/conv_cuda.cuh"
 #include "kernels/cuda/products.cuh"
 
@@ -84,13 +84,15 @@ __global__ void __launch_bounds__(kThreads, 2) conv_gathered(const __grid_consta
   Copier<kFilters> copier(a, first_pixel, group, first_filter);
   Pipeline<kStages, kStageBytes<kFilters>, Copier<kFilters>> pipeline(copier);
   const Layout tile;
-  float sums[M][N][4] = {};
+  float sums[M][N][4] = {}, earlier[M][N][4] = {};
 #pragma unroll 1
   for (int chunk = 0; chunk < a.taps.chunks; chunk += Layout::kChunks) {
     const uint32_t stage = pipeline.next();
     add_dot_products<T>(sums, WarpRows<Layout, M>(tile, stage + warp_pixel * Layout::kPitch),
                         stage + (kPixels + warp_filter) * Layout::kPitch);
+    if (!kIsHalf<T> && (chunk + Layout::kChunks) % (kShortSum / 4) == 0) move_sums(sums, earlier);
   }
+  if constexpr (!kIsHalf<T>) move_sums(earlier, sums);
 
   for_each_row<M>([&](int m, int h) {
     const int pixel = first_pixel + warp_pixel + row_in_warp(m, h);

@@ -28,6 +28,18 @@ HT_DEVICE void for_each_row(Visit visit) {
   for (int i = 0; i < 2 * M; ++i) visit(i / 2, i % 2);
 }
 
+// One running fp32 sum of like terms loses more than an fp32 result may. So every kShortSum terms,
+// it is moved to a second.
+constexpr int kShortSum = 256;
+
+template <int M, int N>
+HT_DEVICE void move_sums(float (&from)[M][N][4], float (&to)[M][N][4]) {
+  for_each_value(from, [&](float& x, int m, int h, int column) {
+    to[m][column / 8][2 * h + column % 2] += x;
+    x = 0;
+  });
+}
+
 HT_DEVICE int row_in_warp(int m, int half) { return 16 * m + 8 * half + lane_id() / 4; }
 
 // A warp's 16M rows of a tile as A operands, read once into registers or again at each use.

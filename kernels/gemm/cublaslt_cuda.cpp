@@ -31,7 +31,7 @@ Function* find(const char* name) {
 void require(cublasStatus_t status, const char* action) {
   if (status != CUBLAS_STATUS_SUCCESS)
     fail(HT_SYSTEM, "cuBLASLt could not ", action, " (status ", static_cast<int>(status),
-         "); leave prefer_vendor at 0 for halotile's own GEMM");
+         "); for halotile's own GEMM, leave prefer_vendor at 0, or train with vendor_gemm=false");
 }
 
 // One for each GPU, kept for the life of the process.
@@ -41,6 +41,20 @@ cublasLtHandle_t handle_of(int gpu) {
   const std::lock_guard lock(mutex);
   if (handles[gpu] == nullptr) require(LT(Create)(&handles[gpu]), "start");
   return handles[gpu];
+}
+
+using Problem = std::vector<int64_t>;
+
+// Some versions cannot choose while a graph is being recorded, so a warm-up's choices are kept.
+template <class Choose>
+cublasLtMatmulAlgo_t remembered(const Problem& problem, const Choose& choose) {
+  constexpr size_t kMostKept = 1 << 14;
+  static std::mutex mutex;
+  static std::map<Problem, cublasLtMatmulAlgo_t> chosen;
+  const std::lock_guard lock(mutex);
+  if (chosen.size() > kMostKept) chosen.clear();
+  if (!chosen.contains(problem)) chosen.emplace(problem, choose());
+  return chosen.at(problem);
 }
 
 cudaDataType type_of(const View& view) {
@@ -144,17 +158,25 @@ void multiply_with_cublaslt(Launcher& on, const Gemm& op) {
     const cublasLtHandle_t handle = handle_of(on.gpu().index);
     const auto desc = describe(a, b, bias, on.gpu().tf32 && op.a.dtype == DType::f32);
     const auto first = layout_of(b.stored), second = layout_of(a.stored), result = layout_of(d);
-    cublasLtMatmulHeuristicResult_t choice{};
-    int found = 0;
-    require(LT(MatmulAlgoGetHeuristic)(
-                handle, desc.get(), first.get(), second.get(), result.get(), result.get(),
-                preferences_for({b.stored, a.stored, addend, d}).get(), 1, &choice, &found),
-            "choose a kernel");
-    if (found == 0) require(CUBLAS_STATUS_NOT_SUPPORTED, "choose a kernel");
+    Problem problem{on.gpu().index, on.gpu().tf32, a.operation, b.operation,
+                    bias ? alignment_of(bias) : 0};
+    for (const View& view : {b.stored, a.stored, addend, d})
+      problem.insert(problem.end(), {type_of(view), view.shape[0], view.shape[1], view.strides[0],
+                                     alignment_of(view)});
+    const cublasLtMatmulAlgo_t algorithm = remembered(problem, [&] {
+      cublasLtMatmulHeuristicResult_t choice{};
+      int found = 0;
+      require(LT(MatmulAlgoGetHeuristic)(
+                  handle, desc.get(), first.get(), second.get(), result.get(), result.get(),
+                  preferences_for({b.stored, a.stored, addend, d}).get(), 1, &choice, &found),
+              "choose a kernel");
+      if (found == 0) require(CUBLAS_STATUS_NOT_SUPPORTED, "choose a kernel");
+      return choice.algo;
+    });
     const float alpha = 1, beta = op.residual ? 1 : 0;
     require(LT(Matmul)(handle, desc.get(), &alpha, b.stored.data, first.get(), a.stored.data,
                        second.get(), &beta, addend.data, result.get(), d.data, result.get(),
-                       &choice.algo, workspace, kWorkspaceBytes, stream_of(on.gpu())),
+                       &algorithm, workspace, kWorkspaceBytes, stream_of(on.gpu())),
             "queue the product");
   }
   if (!is_row_major(op.c)) copy(on, d, op.c);

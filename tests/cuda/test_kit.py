@@ -19,6 +19,10 @@ def test_every_step_that_needs_no_hardware_passes(tmp_path):
     with tarfile.open(archive) as kit:
         kit.extractall(tmp_path)
     script, report = tmp_path / "halotile-gpu-kit/run.py", tmp_path / "report.md"
+    old_card = [GPUSIM, "--arch=sm_75", sys.executable, script, "--report", report]
+    assert subprocess.run(old_card, check=False).returncode == 1
+    assert "is too old" in report.read_text()
+
     command = [GPUSIM, "--arch=sm_80", sys.executable, script, "--minutes=60", "--report", report]
     done = subprocess.run(command, check=False, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -144,6 +144,16 @@ TEST_P(Attention, MatchesFp64ForRandomShapesMasksAndLayouts) {
   });
 }
 
+TEST_P(Attention, LongSumsOfLikeTermsKeepTheTolerance) {
+  AttentionInputs in = make_inputs({"like", 1, 1, 1, 32760, 4, 4}, HT_FLOAT32);
+  std::ranges::fill(in.q.values, 0);
+  std::ranges::fill(in.v.values, 0.3F);
+  const Tensor out = Tensor::like(in.dout);
+  kAttentionForward.run({.q = Tensor(in.q), .k = Tensor(in.k), .v = Tensor(in.v), .out = out},
+                        stream);
+  EXPECT_TRUE(is_close(out.read(), Array(in.dout.shape, 0.3F)));
+}
+
 TEST_P(Attention, DescAndLseAreOptional) {
   const AttentionInputs in = make_inputs({"optional", 1, 2, 9, 11, 12, 5}, HT_FLOAT32);
   const Tensor out = Tensor::like(in.dout);

@@ -88,6 +88,13 @@ TEST_P(Conv, TilesOfDepthwise) {
     for_each_float([&](ht_dtype dtype) { expect_matches_fp64(c, dtype); });
 }
 
+TEST_P(Conv, LongSumsOfLikeTermsKeepTheTolerance) {
+  ConvInputs in = unfused(make_conv_inputs({"like", {1, 3, 3, 2560}, {2, 3, 3}}));
+  std::ranges::fill(in.x.values, 0.1F);
+  std::ranges::fill(in.w.values, 0.3F);
+  expect_close(run_conv(in, stream), reference_conv(in));
+}
+
 // Tensor cores truncate, so a long sum of like terms drifts toward zero unless it is cut up.
 TEST_P(Conv, WeightGradientOfManyPixelsDoesNotDrift) {
   HT_SKIP_IF_BRIEF();

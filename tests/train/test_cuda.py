@@ -90,7 +90,12 @@ def test_auto_picks_the_gpu_and_a_cpu_checkpoint_goes_on_there(tmp_path, data):
     work = workspace(tmp_path, data, batch=1, sample_rows=0, eval_samples=0)
     assert "ranks is 2, but device cuda takes only 1" in work.refusal(ranks=2)
     work.train(device="cpu", steps=1).train(device="auto", steps=2, ranks=2, precision="tf32")
-    for phrase in ("picks the GPU", "in tf32, with cuda:0", "resuming from step 1"):
+    for phrase in (
+        "device from cpu to cuda",
+        "picks the GPU",
+        "in tf32, with cuda:0",
+        "resuming from step 1",
+    ):
         assert phrase in work.said
 
 
@@ -101,10 +106,32 @@ def test_without_a_driver_or_with_an_old_card_the_message_says_which(work, tmp_p
         work.under = under
         assert reason in work.refusal(device="cuda")
         assert re.search(f"auto picks the CPU, since .*{reason}", work.train(device="auto").said)
-        assert reason in halotile("doctor", under=under)
+        assert re.search(
+            f"{reason}.*no GPU was checked", halotile("doctor", under=under), re.DOTALL
+        )
     work.under = copy_of_the_build(tmp_path)
     (tmp_path / "lib" / "libhalotile_cuda.so").unlink()
     assert "libhalotile_cuda.so, is not there" in work.refusal(device="cuda")
+
+
+def test_ops_and_phases_have_ranges_and_a_graph_replaces_the_ops(tmp_path, data):
+    work = workspace(tmp_path, data, batch=1, steps=4, sample_rows=0, eval_samples=0)
+    work.train(env={"NVTX_INJECTION64_PATH": str(BUILD / "lib" / "librange_printer.so")})
+    ranges = re.findall(r"^range (.*)", work.said, re.MULTILINE)
+    assert {"data", "backward", "save", "ht_conv2d_forward", "ht_adamw_step"} <= set(ranges)
+    assert [ranges.count(name) for name in ("step", "optimizer", "forward")] == [4, 4, 2]
+
+
+@without_gpu
+def test_a_short_microbatch_takes_little_more_memory(tmp_path, data):
+    def peak(batch):
+        work = workspace(tmp_path / str(batch), data, "--dry", batch=batch, microbatch=256)
+        work.train(sample_rows=0, eval_samples=0, vendor_gemm=False)
+        return max(map(int, re.findall(r"held at most (\d+)", work.said)))
+
+    assert peak(511) < 1.2 * peak(512)
+    tight = workspace(tmp_path / "tight", data, "--dry", "--memory=4MiB", batch=512, microbatch=512)
+    assert "lower microbatch" in tight.refusal()
 
 
 def test_the_doctor_checks_every_op_on_the_gpu():

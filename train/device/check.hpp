@@ -1,4 +1,4 @@
-// Two helpers for calling the C ABI.
+// Helpers for calling the C ABI.
 #pragma once
 
 #include "halotile/halotile.h"
@@ -6,8 +6,16 @@
 
 namespace train {
 
+// The library's message without the name of the call, which means nothing to our user.
+inline std::string last_reason() {
+  const std::string message = ht_last_error();
+  return message.substr(message.find(' ') + 1);
+}
+
 // Throws the library's message.
 inline void check(ht_status status) {
+  if (status == HT_OUT_OF_MEMORY)
+    fail(last_reason(), "; to use less, lower microbatch or set precision=bf16");
   if (status != HT_OK) fail(ht_last_error());
 }
 

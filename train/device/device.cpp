@@ -1,7 +1,6 @@
 #include "train/device/device.hpp"
 
 #include <algorithm>
-#include <bit>
 
 namespace train {
 
@@ -98,7 +97,9 @@ ht_workspace Device::workspace(size_t bytes) {
   Tensor& held = scratch_->workspace;
   // Doubling keeps the outgrown ones, which stay idle until trim, smaller than the last.
   if (!held || static_cast<size_t>(held.size(0)) < bytes)
-    held = empty({static_cast<int64_t>(std::bit_ceil(bytes))}, HT_UINT8);
+    held = empty(
+        {static_cast<int64_t>(std::max(bytes, held ? 2 * static_cast<size_t>(held.size(0)) : 0))},
+        HT_UINT8);
   return {held.get()->data, static_cast<size_t>(held.size(0))};
 }
 

@@ -33,6 +33,7 @@ class Device {
   bool leads() const { return rank() == 0; }
   ht_device id() const { return placement_.hardware.device; }
   bool is_gpu() const { return placement_.hardware.is_gpu(); }
+  bool may_use_vendor_gemm() const { return placement_.hardware.vendor_gemm; }
   ht_stream* stream() const { return stream_.get(); }
   ht_group* group() const { return group_.get(); }
 

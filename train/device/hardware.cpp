@@ -32,8 +32,8 @@ Probe probe_gpu() {
   try {
     settled(Hardware{.device = kFirstGpu}.stream_desc());
     return {true, describe_gpu(kFirstGpu.index)};
-  } catch (const Error& error) {
-    return {false, error.what()};
+  } catch (const Error&) {
+    return {false, last_reason()};
   }
 }
 
@@ -91,10 +91,10 @@ HardwareChoice choose_hardware(const std::string& device, Hardware wanted) {
     if (usable) {
       if (wanted.ranks > 1)
         say("device auto picks the GPU, which takes 1 rank in place of ", wanted.ranks);
-      return {{.device = kFirstGpu, .tf32 = wanted.tf32}, text};
+      return {{.device = kFirstGpu, .tf32 = wanted.tf32, .vendor_gemm = wanted.vendor_gemm}, text};
     }
     if (device == "cuda") fail("device is cuda, but ", text);
-    say("device auto picks the CPU, since ", text.substr(0, text.rfind(';')));
+    say("device auto picks the CPU, since ", text);
   }
   if (wanted.tf32) say("the CPU has no tf32, so it computes in fp32");
   return {wanted, concat(counted(wanted.ranks, "rank"), " x ", describe_cpu(wanted))};

@@ -13,6 +13,7 @@ struct Hardware {
   int threads = 0;  // for each rank; 0 shares out the processors
   ht_cpu_isa isa = HT_ISA_BEST;
   bool tf32 = false;
+  bool vendor_gemm = true;
 
   bool is_gpu() const { return device.type == HT_DEVICE_CUDA; }
   ht_stream_desc stream_desc() const;

@@ -1,5 +1,7 @@
 #include "train/device/pool.hpp"
 
+#include <algorithm>
+
 #include "train/device/check.hpp"
 
 namespace train {
@@ -11,7 +13,11 @@ Pool::~Pool() {
 
 Tensor Pool::take(const Shape& shape, ht_dtype dtype) {
   const auto bytes = static_cast<size_t>(element_count(shape) * dtype_bytes(dtype));
-  Buffers& buffers = by_size_[bytes];
+  const auto has_idle = [](const auto& entry) { return !entry.second.idle.empty(); };
+  const auto lender = lends_larger_
+                          ? std::find_if(by_size_.lower_bound(bytes), by_size_.end(), has_idle)
+                          : by_size_.end();
+  Buffers& buffers = lender != by_size_.end() ? lender->second : by_size_[bytes];
   void* data = nullptr;
   if (buffers.idle.empty()) {
     check(ht_allocate(device_, bytes, &data));

@@ -22,6 +22,8 @@ class Pool {
   Pool& operator=(const Pool&) = delete;
 
   Tensor take(const Shape& shape, ht_dtype dtype);
+  // From now on, a larger idle buffer serves where none of the right size is idle.
+  void lend_larger() { lends_larger_ = true; }
   // Says that all work on the dead tensors is done.
   void settle();
   void free_idle() noexcept;
@@ -34,6 +36,7 @@ class Pool {
 
   ht_device device_;
   Reuse reuse_;
+  bool lends_larger_ = false;
   std::map<size_t, Buffers> by_size_;
 };
 

@@ -4,8 +4,11 @@ namespace train {
 
 Tensors Routine::run(const Tensors& inputs, const Body& body) {
   if (!device_.is_gpu()) return body(inputs);
-  Recording& recording =
-      recordings_.try_emplace(inputs.front().shape(), device_.id()).first->second;
+  const auto [entry, is_new] = recordings_.try_emplace(inputs.front().shape());
+  // A short last microbatch fits in the memory of the whole ones.
+  if (recordings_.size() > 1) scratch_.pool.lend_larger();
+  if (is_new) return run_in_scratch(inputs, body);
+  Recording& recording = entry->second;
   if (!recording.graph) record(recording, inputs, body);
   for (size_t i = 0; i < inputs.size(); ++i)
     if (inputs[i]) device_.copy(inputs[i], recording.inputs[i]);
@@ -13,22 +16,25 @@ Tensors Routine::run(const Tensors& inputs, const Body& body) {
   return recording.outputs;
 }
 
+Tensors Routine::run_in_scratch(const Tensors& inputs, const Body& body) {
+  const auto restore = [](Device* device) { device->use_scratch(nullptr); };
+  const std::unique_ptr<Device, decltype(restore)> switched(&device_);
+  device_.use_scratch(&scratch_);
+  return body(inputs);
+}
+
 void Routine::record(Recording& recording, const Tensors& inputs, const Body& body) {
   for (const Tensor& input : inputs)
-    recording.inputs.push_back(input ? recording.scratch.pool.take(input.shape(), input.dtype())
-                                     : Tensor());
+    recording.inputs.push_back(input ? scratch_.pool.take(input.shape(), input.dtype()) : Tensor());
   ht_graph* graph = nullptr;
   check(ht_graph_begin(device_.stream()));
-  device_.use_scratch(&recording.scratch);
   try {
-    recording.outputs = body(recording.inputs);
+    recording.outputs = run_in_scratch(recording.inputs, body);
   } catch (...) {
-    device_.use_scratch(nullptr);
     ht_graph_end(device_.stream(), &graph);
     ht_graph_destroy(graph);
     throw;
   }
-  device_.use_scratch(nullptr);
   check(ht_graph_end(device_.stream(), &graph));
   recording.graph.reset(graph);
 }

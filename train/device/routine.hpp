@@ -1,5 +1,5 @@
-// A computation that is run many times. On a GPU it is recorded as a graph, once for each size of
-// its inputs, and then costs the host one launch.
+// A computation that is run many times. On a GPU, its second run with inputs of some size is
+// recorded as a graph, and later ones cost the host one launch. The first lets libraries start up.
 #pragma once
 
 #include <functional>
@@ -13,7 +13,7 @@ class Routine {
   // Must not upload, download or sync. Any other tensor that it uses must keep its address.
   using Body = std::function<Tensors(const Tensors& inputs)>;
 
-  explicit Routine(Device& device) : device_(device) {}
+  explicit Routine(Device& device) : device_(device), scratch_(device.id()) {}
   ~Routine() { ht_stream_sync(device_.stream()); }
   Routine(const Routine&) = delete;
   Routine& operator=(const Routine&) = delete;
@@ -23,15 +23,15 @@ class Routine {
 
  private:
   struct Recording {
-    explicit Recording(ht_device device) : scratch(device) {}
-    Scratch scratch;  // its own, since every launch writes all of it
     Tensors inputs, outputs;
     std::unique_ptr<ht_graph, decltype(&ht_graph_destroy)> graph{nullptr, ht_graph_destroy};
   };
 
+  Tensors run_in_scratch(const Tensors& inputs, const Body& body);
   void record(Recording& recording, const Tensors& inputs, const Body& body);
 
   Device& device_;
+  Scratch scratch_;  // apart from the device's, since a launch writes all of it
   std::map<Shape, Recording> recordings_;
 };
 

@@ -1,5 +1,7 @@
 #include "train/doctor/checks.hpp"
 
+#include "train/device/routine.hpp"
+
 namespace train {
 namespace {
 
@@ -103,6 +105,21 @@ void gemm(Trial& trial, bool prefers_vendor) {
                     .prefer_vendor = prefers_vendor ? 1 : 0});
 }
 
+// As the trainer runs a step: once directly, and then recorded and replayed.
+void graph(Trial& trial) {
+  Routine routine(trial.device);
+  const Tensor b = trial.input({72, 88});
+  for (int run = 0; run < 3; ++run) {
+    const Tensors results = routine.run({trial.input({40, 72})}, [&](const Tensors& inputs) {
+      const Tensor c = trial.device.empty({40, 88}, b.dtype());
+      trial.device.run(ht_gemm_workspace, ht_gemm,
+                       {.a = inputs[0].get(), .b = b.get(), .c = c.get(), .prefer_vendor = 1});
+      return Tensors{c};
+    });
+    trial.device.copy(results[0], trial.output({40, 88}));
+  }
+}
+
 void elementwise(Trial& trial) {
   ht_stream* stream = trial.device.stream();
   const Shape shape{2, 6, 10, 24};
@@ -188,6 +205,7 @@ std::vector<Check> all_checks() {
           {"attention, dim 64", attends(150, 64)},
           {"attention, dim 64, 77 keys", attends(77, 64)},
           {"attention, dim 72, masked", attends(90, 72, true)},
+          {"attention, dim 80", attends(150, 80)},
           {"attention, dim 128", attends(150, 128)},
           {"attention, dim 384", attends(40, 384)},
           {"convolution 3x3", convolves({40, 72})},
@@ -197,9 +215,12 @@ std::vector<Check> all_checks() {
            convolves({.inputs = 32, .outputs = 48, .stride = 2, .groups = 2})},
           {"convolution 1x1", convolves({72, 40, 1})},
           {"convolution, depthwise", convolves({.inputs = 40, .outputs = 40, .groups = 40})},
+          {"convolution, depthwise 5x5",
+           convolves({.inputs = 40, .outputs = 40, .kernel = 5, .groups = 40})},
           {"GroupNorm", group_norm},
           {"GEMM", [](Trial& trial) { gemm(trial, false); }},
           {"GEMM, the vendor's if any", [](Trial& trial) { gemm(trial, true); }},
+          {"a replayed graph", graph},
           {"elementwise", elementwise},
           {"sums and loss", sums},
           {"embeddings", embeddings},

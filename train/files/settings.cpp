@@ -160,7 +160,8 @@ std::string Settings::to_choice(const std::string& key, const Json& value,
                                 const Names& choices) const {
   for (const std::string& choice : choices)
     if (lower_case(trimmed(scalar(key, value))) == lower_case(choice)) return choice;
-  refuse(key, "must be " + join(choices, " or "));
+  const std::string others = join(Names(choices.begin(), choices.end() - 1));
+  refuse(key, concat("must be ", others, others.empty() ? "" : " or ", choices.back()));
 }
 
 int64_t Settings::integer(const std::string& key, int64_t fallback, int64_t low, int64_t high) {

@@ -24,7 +24,7 @@ void gemm(const Tape& tape, const Tensor& a, const Tensor& b, const Tensor& c,
                    .bias = bias.get(),
                    .residual = residual.get(),
                    .c = c.get(),
-                   .prefer_vendor = tape.records() ? 1 : 0});
+                   .prefer_vendor = tape.records() && tape.device.may_use_vendor_gemm() ? 1 : 0});
 }
 
 }  // namespace

@@ -116,7 +116,7 @@ bool list_gpu(int index) {
   const ht_device device{HT_DEVICE_CUDA, index};
   void* data = nullptr;
   if (ht_allocate(device, 1, &data) == HT_UNSUPPORTED) {
-    print("  not checked: ", ht_last_error());
+    print("  not checked: ", last_reason());
     return false;
   }
   ht_free(device, data);
@@ -131,14 +131,14 @@ int doctor_command() {
   Examination examination;
   examination.examine({});
 
-  int32_t gpus = 0;
-  if (ht_gpu_count(&gpus) != HT_OK) print("\nno GPU: ", ht_last_error());
+  int32_t gpus = 0, checked = 0;
+  if (ht_gpu_count(&gpus) != HT_OK) print("\nno GPU: ", last_reason());
   for (int index = 0; index < gpus; ++index)
-    if (list_gpu(index)) examination.examine({.device = {HT_DEVICE_CUDA, index}});
+    if (list_gpu(index)) examination.examine({.device = {HT_DEVICE_CUDA, index}}), ++checked;
 
   const int failures = examination.failures();
   print("\n", failures == 0 ? "all checks passed" : concat(failures, " of the checks failed"),
-        " in ", fixed(running.seconds(), 1), " s");
+        " in ", fixed(running.seconds(), 1), " s", checked == 0 ? "; no GPU was checked" : "");
   return failures == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 

@@ -58,6 +58,8 @@ Recipe recipe_of(const TrainConfig& config, const Dataset& data) {
               {"steps", config.steps},
               {"batch", config.batch},
               {"microbatch", config.microbatch},
+              {"device", config.device},
+              {"vendor_gemm", config.vendor_gemm},
               {"precision", config.precision},
               {"loss_scale_interval", config.loss_scale_interval},
               {"label_dropout", config.label_dropout},
@@ -93,10 +95,23 @@ std::string describe_starting_weights(const TrainConfig& config,
 
 // A run may be steered, but other data, another seed or another model is another run.
 void compare_recipes(const Checkpoint& checkpoint, const Recipe& recipe, const fs::path& out) {
-  constexpr std::string_view kSteerable[] = {
-      "steps",         "batch",        "microbatch",    "precision",   "loss_scale_interval",
-      "label_dropout", "lr",           "warmup_steps",  "lr_schedule", "beta1",
-      "beta2",         "weight_decay", "max_grad_norm", "clip_sample", "clip_sample_range"};
+  constexpr std::string_view kSteerable[] = {"steps",
+                                             "batch",
+                                             "microbatch",
+                                             "device",
+                                             "vendor_gemm",
+                                             "precision",
+                                             "loss_scale_interval",
+                                             "label_dropout",
+                                             "lr",
+                                             "warmup_steps",
+                                             "lr_schedule",
+                                             "beta1",
+                                             "beta2",
+                                             "weight_decay",
+                                             "max_grad_norm",
+                                             "clip_sample",
+                                             "clip_sample_range"};
   std::vector<std::string> changes;
   for (const auto& [key, before] : checkpoint.recipe) {
     const auto now = recipe.find(key);

@@ -24,6 +24,7 @@ struct TrainConfig {
   int64_t loss_scale_interval;
 
   std::string device;
+  bool vendor_gemm;
   int ranks, threads;
   int64_t save_every, keep_checkpoints;
   std::optional<int64_t> resume_step;  // else the latest

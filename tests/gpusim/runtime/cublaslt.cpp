@@ -157,6 +157,16 @@ struct Product {
   }
 };
 
+// Not recorded on the H100, but reported of other versions and cards.
+bool fails_for_a_capture() {
+  bool capturing = false;
+  call([&] {
+    capturing = std::ranges::any_of(streams(),
+                                    [](const auto& stream) { return stream->capture != nullptr; });
+  });
+  return capturing;
+}
+
 bool shapes_fit(const Attributes& desc, Layout a, Layout b, const Layout& d) {
   if (a.step < a.rows || b.step < b.rows || d.step < d.rows) return false;
   if (desc.get(CUBLASLT_MATMUL_DESC_TRANSA) == CUBLAS_OP_T) std::swap(a.rows, a.columns);
@@ -169,6 +179,7 @@ bool shapes_fit(const Attributes& desc, Layout a, Layout b, const Layout& d) {
 size_t cublasLtGetVersion() { return kVersion; }
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
+  if (fails_for_a_capture()) return CUBLAS_STATUS_NOT_INITIALIZED;
   return create(handle, cublasLtContext{current_device()});
 }
 
@@ -216,6 +227,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
                                               cublasLtMatmulPreference_t preference, int,
                                               cublasLtMatmulHeuristicResult_t* results,
                                               int* found) {
+  if (fails_for_a_capture()) return CUBLAS_STATUS_INTERNAL_ERROR;
   const auto &desc = as<Attributes>(product), &wishes = as<Attributes>(preference);
   const Layout& result = as<Layout>(d);
   if (!shapes_fit(desc, as<Layout>(a), as<Layout>(b), result) ||

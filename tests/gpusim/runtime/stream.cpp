@@ -53,7 +53,10 @@ CUstream_st& find_stream(cudaStream_t handle) {
   return stream_handles.find(handle);
 }
 
+static thread_local cudaStreamCaptureMode thread_mode = cudaStreamCaptureModeGlobal;
+
 void require_no_strict_capture() {
+  if (thread_mode == cudaStreamCaptureModeRelaxed) return;
   for (const auto& stream : all_streams) {
     if (!stream->capture || stream->capture->mode == cudaStreamCaptureModeRelaxed) continue;
     if (stream->capture->mode == cudaStreamCaptureModeGlobal ||
@@ -104,6 +107,10 @@ void CUstream_st::synchronize() {
   if (is_legacy) submit(nullptr);
   queue().finish(last);
   require_unspoilt(device);
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  return call([&] { std::swap(*mode, thread_mode); });
 }
 
 cudaError_t cudaDeviceSynchronize() { return call(synchronize_device); }
