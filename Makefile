@@ -43,7 +43,7 @@ reference:
 		$(PYTHON) -m venv $(VENV) && \
 		$(VENV)/bin/python -m pip install --quiet -r requirements.txt && \
 		cp requirements.txt $(VENV)/; }
-	@scripts/install-cuda.sh
+	@scripts/install-extras.sh
 
 test-build: reference
 	$(call compile,$(BUILD),-DHALOTILE_TESTS=ON,all)

@@ -9,12 +9,21 @@ from pathlib import Path
 
 import torch
 
-from bench import evidence, kernels, simulator, steps
+from bench import evidence, kernels, patched, simulator, steps
 from bench.processes import KEEP_FREED_MEMORY
 from bench.tables import print_header, print_row
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS = ("step", "kernels", "simulator", "evidence", "gpu-step", "gpu-kernels")
+PARTS = (
+    "step",
+    "patched",
+    "kernels",
+    "simulator",
+    "evidence",
+    "gpu-step",
+    "gpu-patched",
+    "gpu-kernels",
+)
 
 
 def describe_machine() -> str:
@@ -32,6 +41,8 @@ def run_part(part: str, build: Path, rows: str, scratch: Path) -> None:
     peer_device = "cpu" if "GPUSIM_ARCH" in os.environ else "cuda"
     if part == "step":
         steps.compare_on_cpu(build, scratch)
+    elif part == "patched":
+        patched.compare(build, "cpu")
     elif part == "kernels":
         kernels.compare_on_cpu(build, rows)
     elif part == "simulator":
@@ -42,6 +53,8 @@ def run_part(part: str, build: Path, rows: str, scratch: Path) -> None:
         evidence.print_all(build, rows)
     elif peer_device == "cuda" and not torch.cuda.is_available():
         print(f"\n{part}: unmeasured, since PyTorch finds no GPU")
+    elif part == "gpu-patched":
+        patched.compare(build, "cuda")
     elif part == "gpu-step":
         steps.compare_on_gpu(build, scratch, peer_device)
     else:

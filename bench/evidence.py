@@ -15,7 +15,7 @@ Launch = dict[str, Any]
 SECTOR_BYTES = 32
 REDUCTIONS = re.compile(r"::(sum_slabs|group_norm_rows|group_norm_backward_rows)<")
 # A row that memory bounds runs whole, at these sizes at most. Of the others, a few blocks do.
-WHOLE_RUN_SIZES = {"batch": 1, "side": 128}
+WHOLE_RUN_SIZES = {"batch": 1, "side": 128, "rows": 4608}
 SOME_BLOCKS = ("--blocks=0,1,14,15", "--blocks-over=16")
 
 

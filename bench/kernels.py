@@ -17,7 +17,7 @@ LEAST_SECONDS = {"cpu": 0.15, "cuda": 0.02}
 # Both sides round, and one dot product only estimates the error.
 TOLERANCE = {"cpu": 2e-4, "cuda": 3e-2}
 REHEARSAL_SIZES = {"batch": 1, "heads": 1, "queries": 32, "keys": 112, "side": 4, "rows": 16}
-REHEARSAL_SIZES |= {"inputs": 32, "outputs": 32, "groups": 32, "channels": 64}
+REHEARSAL_SIZES |= {"inputs": 32, "outputs": 32, "groups": 32, "channels": 64, "height": 4}
 
 
 def time_ours(
@@ -105,7 +105,7 @@ def yardsticks(
     elif row["op"] == "conv":
         products = (
             row["batch"]
-            * (row["side"] // row["stride"] * row["kernel"]) ** 2
+            * ((row["side"] << row.get("upsample", 0)) // row["stride"] * row["kernel"]) ** 2
             * row["inputs"]
             * row["outputs"]
         )

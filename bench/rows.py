@@ -11,6 +11,8 @@ CPU_SHAPES = Path(__file__).resolve().with_name("shapes.json")
 GPU_SHAPES = CPU_SHAPES.with_name("gpu_shapes.json")
 MODES = {"forward": "Forward", "training": "Forward and backward"}
 
+TOKEN_BYTES = {"layer_norm": (4, 10), "geglu": (6, 16)}  # forward, and with backward
+
 
 def title(row: Row) -> str:
     return str(row["name"]) if row["op"] == "small" else f"{row['op']} {row['name']}"
@@ -24,6 +26,9 @@ def chosen(shapes: Path, mode: str, pattern: str) -> Iterator[tuple[int, Row]]:
 
 def least_bytes(row: Row, mode: str) -> int | None:
     """In bf16, for the rows that memory bounds. GroupNorm must read its inputs twice."""
+    if row["op"] in TOKEN_BYTES:
+        each = TOKEN_BYTES[row["op"]][mode == "training"]
+        return int(row["batch"] * row["rows"] * row["channels"] * each)
     if row["op"] == "small":
         channels, each = row["channels"], row["bytes_each"]
     elif row["op"] == "group_norm":

@@ -36,6 +36,8 @@ def conv(row: Row, device: str) -> Op:
     side, kernel, before, after = row["side"], row["kernel"], row["pad_before"], row["pad_after"]
 
     def forward(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+        if row.get("upsample"):
+            x = F.interpolate(x, scale_factor=2)
         if after != before:  # as diffusers does it
             x = F.pad(x, (0, after - before, 0, after - before))
         return F.conv2d(x, w, bias, row["stride"], before, groups=row["groups"])
@@ -43,6 +45,38 @@ def conv(row: Row, device: str) -> Op:
     x = (row["batch"], side, side, row["inputs"])
     w = (row["outputs"], kernel, kernel, row["inputs"] // row["groups"])
     return Op([x, w, (row["outputs"],)], forward, True)
+
+
+def conv3d(row: Row, device: str) -> Op:
+    channels = row["channels"]
+    return Op(
+        [(1, row["frames"], row["height"], row["side"], channels), (channels, 3, 3, 3, channels)],
+        lambda x, w: F.conv3d(F.pad(x, (0, 0, 0, 0, 2, 0)), w, padding=(0, 1, 1)),
+        True,
+    )
+
+
+def linear_attention(row: Row, device: str) -> Op:
+    def forward(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        state = k.relu().float().mT @ F.pad(v, (0, 1), value=1).float()  # in fp32, as Sana does
+        out = q.relu().float() @ state
+        return (out[..., :-1] / (out[..., -1:] + 1e-15)).to(q.dtype)
+
+    return Op([(row["batch"], row["heads"], row["queries"], row["dim"])] * 3, forward, False)
+
+
+def layer_norm(row: Row, device: str) -> Op:
+    batch, channels = row["batch"], row["channels"]
+    return Op(
+        [(batch, row["rows"], channels), (batch, 1, channels), (batch, 1, channels)],
+        lambda x, scale, shift: F.layer_norm(x, (channels,)) * (1 + scale) + shift,
+        False,
+    )
+
+
+def geglu(row: Row, device: str) -> Op:
+    shape = row["batch"], row["rows"], row["channels"]
+    return Op([shape, shape], lambda x, gate: x * F.gelu(gate), False)
 
 
 def attention(row: Row, device: str) -> Op:
@@ -70,12 +104,15 @@ def linear(row: Row, device: str) -> Op:
     return Op([(row["rows"], row["inputs"]), (row["outputs"], row["inputs"])], F.linear, False)
 
 
-OPS = {op.__name__: op for op in (conv, attention, group_norm, linear)}
+OPS = {
+    op.__name__: op
+    for op in (conv, conv3d, attention, linear_attention, group_norm, layer_norm, geglu, linear)
+}
 
 
 @dataclass
 class Variant:
-    memory_format: torch.memory_format = torch.contiguous_format
+    channels_last: bool = False
     attention: SDPBackend | None = None
 
 
@@ -95,15 +132,16 @@ class Workload:
             self.upstream = self.to_torch(make(shape, len(self.inputs) + 1))
 
     def is_image(self, tensor: torch.Tensor) -> bool:
-        return self.op.has_images and tensor.dim() == 4
+        return self.op.has_images and tensor.dim() >= 4
 
     def to_torch(self, tensor: torch.Tensor) -> torch.Tensor:
         if not self.is_image(tensor):
             return tensor
-        return tensor.permute(0, 3, 1, 2).clone(memory_format=self.variant.memory_format)
+        image = tensor.movedim(-1, 1)
+        return image if self.variant.channels_last else image.contiguous()
 
     def to_ours(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.permute(0, 2, 3, 1) if self.is_image(tensor) else tensor
+        return tensor.movedim(1, -1) if self.is_image(tensor) else tensor
 
     def run(self) -> list[torch.Tensor]:
         backend = self.variant.attention
@@ -159,7 +197,7 @@ def milliseconds(
 
 def variants(row: Row, op: Op, device: str) -> dict[str, Variant]:
     if op.has_images:
-        return {"NCHW": Variant(), "NHWC": Variant(torch.channels_last)}
+        return {"NCHW": Variant(), "NHWC": Variant(channels_last=True)}
     found = {"dense": Variant()}
     if (
         device == "cuda"

@@ -14,7 +14,11 @@ Workload::Workload(const nlohmann::json& row, bool with_backward, ht_device devi
     : with_backward_(with_backward), device_(device), tensors_(device) {
   const std::string op = row.at("op");
   if (op == "conv") add_conv(row);
+  if (op == "conv3d") add_conv3d(row);
   if (op == "attention") add_attention(row);
+  if (op == "linear_attention") add_linear_attention(row);
+  if (op == "layer_norm") add_layer_norm(row);
+  if (op == "geglu") add_geglu(row);
   if (op == "group_norm") add_group_norm(row);
   if (op == "linear") add_linear(row);
   if (op == "small") add_small_op(row);
@@ -67,7 +71,8 @@ void Workload::add_conv(const nlohmann::json& row) {
   const int inputs = row.at("inputs");
   const int outputs = row.at("outputs");
   conv_ = {sizeof conv_, stride, stride, before, after, before, after, row.at("groups")};
-  const int64_t output_side = (side + before + after - kernel) / stride + 1;
+  conv_.upsample = row.value("upsample", 0);
+  const int64_t output_side = ((side << conv_.upsample) + before + after - kernel) / stride + 1;
   const std::vector<int64_t> x_shape{row.at("batch"), side, side, inputs};
   const std::vector<int64_t> w_shape{outputs, kernel, kernel, inputs / conv_.groups};
   const std::vector<int64_t> y_shape{x_shape[0], output_side, output_side, outputs};
@@ -84,6 +89,79 @@ void Workload::add_conv(const nlohmann::json& row) {
               .dx = result(x_shape),
               .dw = result(w_shape),
               .dbias = result({outputs})});
+}
+
+// Causal, and 3x3x3.
+void Workload::add_conv3d(const nlohmann::json& row) {
+  const int64_t channels = row.at("channels");
+  conv_ = {sizeof conv_, 1, 1, 1, 1, 1, 1};
+  conv3d_ = {.struct_size = sizeof conv3d_, .pad_front = 2, .frame = &conv_};
+  const Shape video{1, row.at("frames"), row.at("height"), row.at("side"), channels};
+  const Shape w_shape{channels, 3, 3, 3, channels};
+  const ht_tensor* x = input(video);
+  const ht_tensor* w = input(w_shape);
+  add_call(ht_conv3d_forward_workspace, ht_conv3d_forward,
+           {.desc = &conv3d_, .x = x, .w = w, .y = result(video)});
+  if (with_backward_)
+    add_call(ht_conv3d_backward_workspace, ht_conv3d_backward,
+             {.desc = &conv3d_,
+              .x = x,
+              .w = w,
+              .dy = input(video),
+              .dx = result(video),
+              .dw = result(w_shape)});
+}
+
+void Workload::add_linear_attention(const nlohmann::json& row) {
+  const Shape shape{row.at("batch"), row.at("heads"), row.at("queries"), row.at("dim")};
+  const ht_tensor *q = input(shape), *k = input(shape), *v = input(shape);
+  const ht_tensor* state = tensors_.zeros({shape[0], shape[1], shape[3], shape[3] + 1}, HT_FLOAT32);
+  add_call(ht_linear_attention_forward_workspace, ht_linear_attention_forward,
+           {.q = q, .k = k, .v = v, .out = result(shape), .state = state});
+  if (with_backward_)
+    add_call(ht_linear_attention_backward_workspace, ht_linear_attention_backward,
+             {.q = q,
+              .k = k,
+              .v = v,
+              .state = state,
+              .dout = input(shape),
+              .dq = result(shape),
+              .dk = result(shape),
+              .dv = result(shape)});
+}
+
+// With adaLN.
+void Workload::add_layer_norm(const nlohmann::json& row) {
+  const Shape shape{row.at("batch"), row.at("rows"), row.at("channels")},
+      by_sample{shape[0], shape[2]};
+  const ht_tensor *x = input(shape), *scale = input(by_sample), *shift = input(by_sample);
+  const ht_tensor* stats = tensors_.zeros({shape[0], shape[1], 2}, HT_FLOAT32);
+  add_call(ht_layer_norm_forward_workspace, ht_layer_norm_forward,
+           {.x = x, .scale = scale, .shift = shift, .y = result(shape), .stats = stats});
+  if (with_backward_)
+    add_call(ht_layer_norm_backward_workspace, ht_layer_norm_backward,
+             {.x = x,
+              .scale = scale,
+              .stats = stats,
+              .dy = input(shape),
+              .dx = result(shape),
+              .dscale = result(by_sample),
+              .dshift = result(by_sample)});
+}
+
+void Workload::add_geglu(const nlohmann::json& row) {
+  const Shape shape{row.at("batch"), row.at("rows"), row.at("channels")};
+  const ht_tensor *x = input(shape), *gate = input(shape);
+  add_call(ht_glu_forward_workspace, ht_glu_forward,
+           {.activation = HT_ACTIVATION_GELU, .x = x, .gate = gate, .y = result(shape)});
+  if (with_backward_)
+    add_call(ht_glu_backward_workspace, ht_glu_backward,
+             {.activation = HT_ACTIVATION_GELU,
+              .x = x,
+              .gate = gate,
+              .dy = input(shape),
+              .dx = result(shape),
+              .dgate = result(shape)});
 }
 
 void Workload::add_attention(const nlohmann::json& row) {

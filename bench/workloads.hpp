@@ -32,7 +32,11 @@ class Workload {
                 ht_status (*op)(const Args*, ht_workspace, ht_stream*), Args args);
 
   void add_conv(const nlohmann::json& row);
+  void add_conv3d(const nlohmann::json& row);
   void add_attention(const nlohmann::json& row);
+  void add_linear_attention(const nlohmann::json& row);
+  void add_layer_norm(const nlohmann::json& row);
+  void add_geglu(const nlohmann::json& row);
   void add_group_norm(const nlohmann::json& row);
   void add_linear(const nlohmann::json& row);
   void add_small_op(const nlohmann::json& row);
@@ -47,6 +51,7 @@ class Workload {
   std::vector<const ht_tensor*> results_;
   std::vector<std::function<void()>> calls_;
   ht_conv2d_desc conv_{};
+  ht_conv3d_desc conv3d_{};
   ht_group_norm_desc norm_{};
   ht_adamw_tensors adamw_{};
 };

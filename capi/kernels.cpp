@@ -1,36 +1,14 @@
 // Entry points for the kernels. Each builds its op's plan, and then sizes or queues it.
-#include "capi/boundary.hpp"
-#include "kernels/adamw/adamw.hpp"
-#include "kernels/attention/attention.hpp"
-#include "kernels/conv/conv.hpp"
-#include "kernels/elementwise/elementwise.hpp"
-#include "kernels/embedding/embedding.hpp"
-#include "kernels/gemm/gemm.hpp"
-#include "kernels/group_norm/group_norm.hpp"
-#include "kernels/random/random.hpp"
-#include "kernels/reduce/reduce.hpp"
+#include "capi/ops.hpp"
 #include "runtime/sized_struct.hpp"
 
 namespace ht {
 namespace {
 
-// With room to align whatever address the caller passes.
-size_t public_size(const Plan& plan) {
-  return plan.workspace_bytes() == 0 ? 0 : plan.workspace_bytes() + kAlignment - 1;
-}
-
 void queue(const char* entry, Plan plan, const Operands& operands, ht_workspace workspace,
            ht_stream& stream) {
-  if (workspace.data == nullptr) workspace.bytes = 0;
-  if (workspace.bytes < public_size(plan))
-    refuse("workspace has ", workspace.bytes, " bytes, but this call needs ", public_size(plan),
-           "; ask its _workspace query");
-  operands.check_memory({workspace.data, public_size(plan)});
-  void* aligned = workspace.data;
-  std::align(kAlignment, plan.workspace_bytes(), aligned, workspace.bytes);
-  ht_range_push(entry, &stream);
-  const std::unique_ptr<ht_stream, decltype(&ht_range_pop)> range(&stream, ht_range_pop);
-  stream.launch([plan = std::move(plan), aligned] { plan.run(static_cast<std::byte*>(aligned)); });
+  operands.check_memory(used_part(workspace, plan));
+  queue(entry, std::move(plan), workspace, stream);
 }
 
 // For ops with positional arguments, which need no workspace.
@@ -76,15 +54,7 @@ ht_status measure(const char* entry, Planner<Args> planner, const Args* args,
     return ht::launch(__func__, ht::plan_##NAME, args, workspace, stream);                    \
   }
 
-HT_OP_WITH_WORKSPACE(attention_forward, ht_attention_forward_args)
-HT_OP_WITH_WORKSPACE(attention_backward, ht_attention_backward_args)
-HT_OP_WITH_WORKSPACE(conv2d_forward, ht_conv2d_forward_args)
-HT_OP_WITH_WORKSPACE(conv2d_backward, ht_conv2d_backward_args)
-HT_OP_WITH_WORKSPACE(group_norm_forward, ht_group_norm_forward_args)
-HT_OP_WITH_WORKSPACE(group_norm_apply, ht_group_norm_forward_args)
-HT_OP_WITH_WORKSPACE(group_norm_backward, ht_group_norm_backward_args)
-HT_OP_WITH_WORKSPACE(gemm, ht_gemm_args)
-HT_OP_WITH_WORKSPACE(channel_sums, ht_channel_sums_args)
+HT_FOR_EACH_OP_WITH_WORKSPACE(HT_OP_WITH_WORKSPACE)
 
 ht_status ht_conv2d_input_rows(const ht_conv2d_desc* desc, const ht_tensor* w, int64_t y_rows,
                                const ht_stream* stream, int64_t* x_first_row, int64_t* x_rows) {

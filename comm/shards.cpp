@@ -31,6 +31,7 @@ int64_t largest(const ShardLayout& layout, Partition ShardLayout::Unit::*array) 
 ht_stream_desc single_threaded(ht_stream_desc desc) {
   desc.threads = 1;
   desc.cuda_stream = nullptr;
+  desc.immediate = 0;
   return desc;
 }
 

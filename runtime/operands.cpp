@@ -116,7 +116,15 @@ bool is_on_host(const ht_tensor* tensor) {
 
 View Operands::optional_input(const ht_tensor* tensor, const char* name) {
   if (tensor == nullptr) return {};
-  entries_.push_back({to_view(*tensor, name, device_), false, {}});
+  ht_tensor placed = *tensor;
+  if (addresses_) {
+    const auto index = reinterpret_cast<uintptr_t>(tensor->data);
+    if (index >= addresses_->size())
+      refuse(name, "'s data is ", index,
+             ", but in a sequence it must be an index below address_count, ", addresses_->size());
+    placed.data = (*addresses_)[index];
+  }
+  entries_.push_back({to_view(placed, name, device_), false, {}});
   return entries_.back().view;
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -14,7 +15,12 @@ bool is_on_host(const ht_tensor* tensor);
 
 class Operands {
  public:
-  explicit Operands(ht_device device) : device_(device) {}
+  // In a sequence, a tensor's data is an index into these.
+  using Addresses = std::optional<std::span<void* const>>;
+
+  explicit Operands(ht_device device, Addresses addresses = {})
+      : device_(device), addresses_(addresses) {}
+  Addresses addresses() const { return addresses_; }
 
   // `name` must outlive the views: pass a literal.
   View input(const ht_tensor* tensor, const char* name);
@@ -34,6 +40,7 @@ class Operands {
     std::vector<const char*> may_be;
   };
   ht_device device_;
+  Addresses addresses_;
   std::vector<Entry> entries_;
 };
 

@@ -219,8 +219,8 @@ Stream::Stream(const ht_stream_desc& desc) : desc_(with_defaults(desc)) {
     gpu_queue_ = std::make_unique<GpuQueue>(desc_);
     desc_.cuda_stream = gpu().stream;
   } else {
-    team_ = std::make_unique<Team>(desc_.threads);
-    queue_ = std::make_unique<Queue>(desc_.shuffle_seed);
+    team_ = std::make_unique<Team>(desc_.threads, desc_.run_in_parallel);
+    if (desc_.immediate == 0) queue_ = std::make_unique<Queue>(desc_.shuffle_seed);
   }
 }
 
@@ -237,11 +237,12 @@ const GpuQueue& Stream::graphs() const {
 }
 
 void Stream::launch(std::function<void()> work) {
-  if (is_gpu()) return work();
+  if (!queue_) return work();
   queue_->push({.work = std::move(work)});
 }
 
 void Stream::launch_blocking(std::function<void()> work) {
+  if (!queue_) return work();
   queue_->push({.work = std::move(work), .blocks = true});
 }
 
@@ -254,7 +255,7 @@ Marker Stream::record() {
   Marker marker;
   if (is_gpu()) {
     marker.gpu_ = std::make_shared<GpuMarker>(gpu_queue_->record());
-  } else {
+  } else if (queue_) {
     marker.state_ = std::make_shared<Marker::State>();
     queue_->push({.signal = marker.state_});
   }
@@ -268,6 +269,7 @@ void Stream::wait(const Marker& marker) {
   if (is_gpu())
     fail(HT_UNSUPPORTED, "the stream is on a GPU, so it cannot wait for one on the CPU; call ",
          "ht_event_sync instead");
+  if (!queue_) return marker.sync();
   queue_->push({.wait_for = marker.state_});
 }
 

@@ -43,7 +43,8 @@ class Stream {
   // Refuses a CPU stream.
   const GpuQueue& graphs() const;
 
-  // On a GPU, `work` is called at once, and queues the kernels.
+  // On an immediate stream `work` is called at once. So it is on a GPU, where it queues the
+  // kernels.
   void launch(std::function<void()> work);
   void clear(std::byte* data, size_t bytes);
   // For work that waits on other ranks, and so must not hold up this rank's other streams.

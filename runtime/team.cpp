@@ -18,7 +18,8 @@ void await_change(const std::atomic<int32_t>& count, int32_t seen) {
 
 }  // namespace
 
-Team::Team(int threads) {
+Team::Team(int threads, Lender lender) : threads_(threads), lender_(lender) {
+  if (lender != nullptr) return;
   try {
     helpers_.reserve(threads - 1);
     for (int thread = 1; thread < threads; ++thread)
@@ -39,10 +40,11 @@ void Team::dismiss() {
 }
 
 void Team::run(const Loop& loop) {
-  if (helpers_.empty() || loop.tasks <= 1) {
+  if (threads_ == 1 || loop.tasks <= 1) {
     for (int64_t task = 0; task < loop.tasks; ++task) loop.call(loop.body, task, 0);
     return;
   }
+  if (lender_ != nullptr) return run_on_lent_threads(loop);
   const int32_t finished_before = finished_;
   loop_ = loop;
   unfinished_ = loop.tasks;
@@ -51,6 +53,21 @@ void Team::run(const Loop& loop) {
   started_.notify_all();
   take_tasks(0);
   await_change(finished_, finished_before);
+}
+
+void Team::run_on_lent_threads(const Loop& loop) const {
+  struct Shared {
+    const Loop& loop;
+    std::atomic<int> arrived{0};
+    std::atomic<int64_t> claimed{0};
+  } shared{loop};
+  const auto work = [](void* data) {
+    auto& [loop, arrived, claimed] = *static_cast<Shared*>(data);
+    const int thread = arrived++;
+    for (int64_t task = claimed++; task < loop.tasks; task = claimed++)
+      loop.call(loop.body, task, thread);
+  };
+  lender_(work, &shared, threads_, 0);
 }
 
 void Team::help(int thread) {

@@ -10,12 +10,16 @@
 #include <thread>
 #include <vector>
 
+#include "halotile/stream.h"
+
 namespace ht {
 
 class Team {
  public:
-  // The caller of `run` is thread 0, so this starts one thread fewer.
-  explicit Team(int threads);
+  using Lender = decltype(ht_stream_desc::run_in_parallel);
+
+  // The caller of `run` is thread 0, so this starts one thread fewer; with a lender, none.
+  Team(int threads, Lender lender);
   ~Team();
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
@@ -32,7 +36,10 @@ class Team {
   void help(int thread);
   void take_tasks(int thread);
   void dismiss();
+  void run_on_lent_threads(const Loop& loop) const;
 
+  int threads_;
+  Lender lender_;
   Loop loop_{};
   alignas(64) std::atomic<int64_t> unclaimed_{0};
   std::atomic<int64_t> unfinished_{0};

@@ -1,5 +1,6 @@
 #include "runtime/view.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "runtime/error.hpp"
@@ -47,6 +48,28 @@ View View::transposed(int dim_a, int dim_b) const {
   View view = *this;
   std::swap(view.shape[dim_a], view.shape[dim_b]);
   std::swap(view.strides[dim_a], view.strides[dim_b]);
+  return view;
+}
+
+View View::widened(int dim) const {
+  if (!*this) return *this;
+  View view = *this;
+  for (auto* array : {&view.shape, &view.strides})
+    std::shift_right(array->begin() + dim, array->end(), 1);
+  view.shape[dim] = 1;
+  view.strides[dim] = 0;
+  ++view.rank;
+  return view;
+}
+
+View View::squeezed(int dim) const {
+  if (!*this) return *this;
+  View view = *this;
+  for (auto* array : {&view.shape, &view.strides}) {
+    std::shift_left(array->begin() + dim, array->end(), 1);
+    array->back() = 0;
+  }
+  --view.rank;
   return view;
 }
 

@@ -21,6 +21,7 @@ PROGRAMS = [
 ]
 SOURCES = ["bench/*.py", "bench/*.json", "bench/*.yaml", "examples/*", "tests/train/*.py"]
 SOURCES += ["tests/gpusim/simulator.py", "pyproject.toml", "LICENSE"]
+SOURCES += ["bindings/python/halotile/**/*.py", "tests/python/*.py", "tests/python/*.json"]
 PACKAGES = ("diffusers", "huggingface_hub", "safetensors", "PyYAML", "pytest")
 # Any Linux has these, in the versions that its driver and PyTorch need.
 SYSTEM_LIBRARIES = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so")
@@ -39,6 +40,8 @@ def add_binaries(build: Path, kit: Path) -> None:
         for library, path in re.findall(r"(\S+) => (/.*) \(", needed):
             if not SYSTEM_LIBRARIES.match(library):
                 shutil.copy(path, kit / "build" / "lib" / library)
+
+    (kit / "build/lib/libhalotile.so").symlink_to("libhalotile.so.0")
 
 
 def add_sources(kit: Path) -> None:

@@ -25,6 +25,9 @@ first_gpu, memory = ctypes.c_int64(2), ctypes.c_void_p()
 if library.ht_allocate(first_gpu, ctypes.c_size_t(1), ctypes.byref(memory)):
     sys.exit(library.ht_last_error().decode())
 """
+PYTORCH_TESTS = [
+    f"tests/python/test_{each}.py" for each in ("adapter", "models", "ops", "patching")
+]
 BRIEF = ["env", "HALOTILE_TEST_BRIEF=1"]
 
 
@@ -56,10 +59,25 @@ def sanitizer(tool: str, seconds: int, tests: str) -> Step:
 def steps() -> list[Step]:
     bench = [sys.executable, "-m", "bench.compare", "--only"]
     pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider"]
+    without_pytorch = "PyTorch's CUDA build needs a real GPU" if IS_REHEARSAL else ""
     return [
         Step("Self-check", 20, ["build/bin/halotile", "doctor"]),
         Step("Kernel tests", 80, [*(BRIEF if IS_REHEARSAL else []), *gtest("kernels")]),
         Step("Kernels beside PyTorch", 190, [*bench, "gpu-kernels"]),
+        Step(
+            "PyTorch tests",
+            90,
+            [
+                "env",
+                "HALOTILE_TEST_DEVICE=cuda",
+                *pytest,
+                "-m",
+                "not slow and not full",
+                *PYTORCH_TESTS,
+            ],
+            without_pytorch,
+        ),
+        Step("Patched models beside PyTorch", 90, [*bench, "gpu-patched"], without_pytorch),
         Step("Stream tests", 10, gtest("runtime")),
         Step("Group tests", 10, gtest("comm")),
         Step("Trainer tests", 60, [*pytest, "tests/train/test_cuda.py"]),

@@ -10,7 +10,7 @@
 #ifndef HALOTILE_CONV_H
 #define HALOTILE_CONV_H
 
-#include "halotile/stream.h"
+#include "halotile/elementwise.h"
 
 typedef int32_t ht_conv_algorithm;
 enum {
@@ -31,6 +31,11 @@ typedef struct ht_conv2d_desc {
    * those that ht_conv2d_input_rows() names, and y the output's from y_first_row on.
    * The band has the bits of the same rows of the whole output. */
   int64_t whole_height, x_first_row, y_first_row;
+  /* One of these two may be applied to x first; backward then needs only x, and gives its dx.
+   * If upsample is not 0, x is doubled in height and width, by nearest neighbours. That
+   * takes a 3x3 kernel with strides, pads and groups of 1, and no band. */
+  int32_t upsample;
+  ht_activation input_activation; /* none or SiLU */
 } ht_conv2d_desc;
 
 /* The input rows, halo included, that y_rows output rows from desc->y_first_row on need.

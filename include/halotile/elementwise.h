@@ -5,6 +5,9 @@
 
 #include "halotile/stream.h"
 
+typedef int32_t ht_activation;
+enum { HT_ACTIVATION_NONE = 0, HT_ACTIVATION_SILU = 1, HT_ACTIVATION_GELU = 2 /* with erf */ };
+
 /* y = x. Copies any dtype to itself, and converts between floats, rounding to nearest
  * even. This is also how data enters and leaves a GPU: on its stream, one of the two may be
  * on the CPU, if both are dense and of one shape and dtype. */
@@ -29,6 +32,31 @@ HT_API ht_status ht_clamp(const ht_tensor* x, float low, float high, const ht_te
 HT_API ht_status ht_silu_forward(const ht_tensor* x, const ht_tensor* y, ht_stream* stream);
 HT_API ht_status ht_silu_backward(const ht_tensor* x, const ht_tensor* dy, const ht_tensor* dx,
                                   ht_stream* stream);
+
+/* y = x * activation(gate): SwiGLU with SiLU, and GEGLU with GELU. All tensors have one
+ * shape, and none may be another. */
+typedef struct ht_glu_forward_args {
+  uint32_t struct_size;
+  ht_activation activation;
+  const ht_tensor *x, *gate, *y;
+} ht_glu_forward_args;
+
+HT_API ht_status ht_glu_forward_workspace(const ht_glu_forward_args* args, const ht_stream* stream,
+                                          size_t* bytes);
+HT_API ht_status ht_glu_forward(const ht_glu_forward_args* args, ht_workspace workspace,
+                                ht_stream* stream);
+
+typedef struct ht_glu_backward_args {
+  uint32_t struct_size;
+  ht_activation activation;
+  const ht_tensor *x, *gate, *dy;
+  const ht_tensor *dx, *dgate; /* outputs */
+} ht_glu_backward_args;
+
+HT_API ht_status ht_glu_backward_workspace(const ht_glu_backward_args* args,
+                                           const ht_stream* stream, size_t* bytes);
+HT_API ht_status ht_glu_backward(const ht_glu_backward_args* args, ht_workspace workspace,
+                                 ht_stream* stream);
 
 /* Nearest-neighbour upsampling: y[n,h,w,c] = x[n,h/2,w/2,c], from [N,H,W,C] to
  * [N,2H,2W,C]. These two neither broadcast nor work in place. */

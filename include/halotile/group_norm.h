@@ -9,16 +9,13 @@
 #ifndef HALOTILE_GROUP_NORM_H
 #define HALOTILE_GROUP_NORM_H
 
-#include "halotile/stream.h"
-
-typedef int32_t ht_activation;
-enum { HT_ACTIVATION_NONE = 0, HT_ACTIVATION_SILU = 1 };
+#include "halotile/elementwise.h"
 
 typedef struct ht_group_norm_desc {
   uint32_t struct_size;
-  int32_t groups; /* required; divides C */
-  float eps;      /* default: 1e-5 */
-  ht_activation activation;
+  int32_t groups;           /* required; divides C */
+  float eps;                /* default: 1e-5 */
+  ht_activation activation; /* none or SiLU */
 } ht_group_norm_desc;
 
 typedef struct ht_group_norm_forward_args {

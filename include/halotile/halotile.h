@@ -14,12 +14,13 @@
  *            has a _workspace query, which takes the same arguments. It looks at a data
  *            pointer only for its alignment; null counts as aligned.
  * Layout     Shapes are logical and any strides are right. A last stride of 1
- *            (channels-last) is the fast layout. On a GPU, attention, convolution and GEMM
- *            copy a tensor into the workspace unless its last dimension is also a multiple
- *            of 8, and its address and other strides are multiples of 16 bytes.
+ *            (channels-last) is the fast layout. On a GPU, attention, convolution, GEMM and
+ *            LayerNorm copy a tensor into the workspace unless its last dimension is also a
+ *            multiple of 8, and its address and other strides are multiples of 16 bytes.
  * Aliasing   An output overlaps nothing else in the call.
  * Precision  "Float" means fp32, bf16 or fp16. Arithmetic is fp32, rounded once; but on a
- *            GPU, attention also rounds its weights to the dtype of v.
+ *            GPU, attention also rounds its weights to the dtype of v, and a convolution
+ *            rounds what its upsample or input_activation makes.
  * Bits       For one build on one kind of device, results never depend on the thread
  *            count, the layout or the run, and a sample's outputs and input gradients
  *            never depend on the rest of its batch.
@@ -31,16 +32,20 @@
 
 #include "halotile/attention.h"
 #include "halotile/conv.h"
+#include "halotile/conv3d.h"
 #include "halotile/elementwise.h"
 #include "halotile/embedding.h"
 #include "halotile/gemm.h"
 #include "halotile/gpu.h"
 #include "halotile/group.h"
 #include "halotile/group_norm.h"
+#include "halotile/layer_norm.h"
+#include "halotile/linear_attention.h"
 #include "halotile/memory.h"
 #include "halotile/optimizer.h"
 #include "halotile/random.h"
 #include "halotile/reduce.h"
+#include "halotile/sequence.h"
 #include "halotile/shards.h"
 #include "halotile/status.h"
 #include "halotile/stream.h"

@@ -30,6 +30,12 @@ typedef struct ht_stream_desc {
   void* cuda_stream;
   /* If not 0, fp32 convolution and GEMM round their inputs to 11 bits, for tensor cores. */
   int32_t tf32;
+  /* On the CPU, for a host whose own ops are synchronous. If not 0, a call does its work before
+   * it returns, and shuffle_seed is ignored. One thread at a time uses such a stream. */
+  int32_t immediate;
+  /* Optional: lends the host's own threads, which would otherwise compete with ours. It must call
+   * task(data) on 1 to `threads` threads and wait for them, as OpenMP's GOMP_parallel does. */
+  void (*run_in_parallel)(void (*task)(void* data), void* data, unsigned threads, unsigned zero);
 } ht_stream_desc;
 
 /* desc may be null, for the defaults. */

@@ -1,183 +1,17 @@
-// Checks a convolution, picks its engine, and states each pass as correlations.
+// Checks a 2D convolution's operands.
 #include "kernels/conv/conv.hpp"
 
-#include "kernels/conv/correlation.hpp"
+#include "kernels/conv/prologue.hpp"
 #include "kernels/dispatch.hpp"
-#include "kernels/reduce/reduce.hpp"
-#include "runtime/sized_struct.hpp"
 
 namespace ht {
 namespace {
-
-constexpr int64_t kMaxRows = int64_t{1} << 40;
-
-ht_conv2d_desc read_desc(const ht_conv2d_desc* given) {
-  ht_conv2d_desc desc = read_optional_struct(given, "desc");
-  for (int32_t* field : {&desc.stride_h, &desc.stride_w, &desc.groups})
-    if (*field == 0) *field = 1;
-  require_range("stride_h", desc.stride_h, 1, 1024);
-  require_range("stride_w", desc.stride_w, 1, 1024);
-  require_range("groups", desc.groups, 1, INT32_MAX);
-  require_range("pad_top", desc.pad_top, 0, INT32_MAX);
-  require_range("pad_bottom", desc.pad_bottom, 0, INT32_MAX);
-  require_range("pad_left", desc.pad_left, 0, INT32_MAX);
-  require_range("pad_right", desc.pad_right, 0, INT32_MAX);
-  require_range("algorithm", desc.algorithm, HT_CONV_AUTO, HT_CONV_DIRECT);
-  require_range("whole_height", desc.whole_height, 0, kMaxRows);
-  if (desc.whole_height == 0 && (desc.x_first_row != 0 || desc.y_first_row != 0))
-    refuse("x_first_row is ", desc.x_first_row, " and y_first_row is ", desc.y_first_row,
-           ", but whole_height is 0; a band needs the whole input's height");
-  return desc;
-}
-
-void check_weights(const View& w, const ht_conv2d_desc& desc) {
-  require_rank(w, 4, "[K,R,S,C/groups]");
-  if (w.elements() == 0) refuse("w is ", w.dims(), ", but no dimension of it may be 0");
-  if (w.shape[0] % desc.groups != 0)
-    refuse("w is ", w.dims(), " ([K,R,S,C/groups]), and groups = ", desc.groups,
-           " does not divide its ", w.shape[0], " output channels");
-}
-
-int64_t output_size(int64_t input, int64_t padding, int64_t taps, int64_t stride) {
-  return input + padding < taps ? 0 : (input + padding - taps) / stride + 1;
-}
-
-int64_t whole_output_rows(const ht_conv2d_desc& desc, const View& w, int64_t height) {
-  return output_size(height, int64_t{desc.pad_top} + desc.pad_bottom, w.shape[1], desc.stride_h);
-}
-
-// Depends on the layer and the whole image's height alone, so that every band and every batch of
-// one image takes the same path.
-ConvEngine choose_engine(const ht_conv2d_desc& desc, const View& w, int64_t height,
-                         const Stream& stream) {
-  const int64_t outputs = w.shape[0] / desc.groups;
-  const int64_t inputs = w.shape[3];
-  if (desc.groups > 1 && outputs == 1 && inputs == 1) return ConvEngine::depthwise;
-  if (stream.is_gpu()) return ConvEngine::direct;
-  const bool fits = desc.groups == 1 && desc.stride_h == 1 && desc.stride_w == 1 &&
-                    w.shape[1] == 3 && w.shape[2] == 3;
-  // With few channels the transforms cost more than they save. With very many, the transformed
-  // weights, four times the size, take longer to make than a small image takes to convolve.
-  const int64_t rows = whole_output_rows(desc, w, height);
-  const bool pays = std::min(inputs, outputs) >= 16 && rows >= kWinogradTile &&
-                    (inputs * outputs <= int64_t{512} * 512 || rows >= 32);
-  return desc.algorithm == HT_CONV_AUTO && fits && pays ? ConvEngine::winograd : ConvEngine::direct;
-}
-
-Range needed_rows(const ht_conv2d_desc& desc, const View& w, int64_t y_rows, const Stream& stream) {
-  const int64_t whole = whole_output_rows(desc, w, desc.whole_height);
-  require_range("y_first_row", desc.y_first_row, 0, whole);
-  if (y_rows < 0 || y_rows > whole - desc.y_first_row)
-    refuse("the band has ", y_rows, " output rows from row ", desc.y_first_row,
-           ", but the whole output has ", whole);
-  if (y_rows == 0) return {};
-  const int64_t tile =
-      choose_engine(desc, w, desc.whole_height, stream) == ConvEngine::winograd ? kWinogradTile : 1;
-  const auto inside = [&](int64_t row) { return std::clamp<int64_t>(row, 0, desc.whole_height); };
-  const int64_t first = inside(desc.y_first_row / tile * tile * desc.stride_h - desc.pad_top);
-  const int64_t last_output = round_up(desc.y_first_row + y_rows, tile) - 1;
-  return {first, inside(last_output * desc.stride_h - desc.pad_top + w.shape[1]) - first};
-}
-
-void check_band(const ht_conv2d_desc& desc, const View& x, const View& w, const View& y,
-                const Stream& stream) {
-  require_range("x_first_row", desc.x_first_row, 0, desc.whole_height);
-  const Range held{desc.x_first_row, x.shape[1]};
-  if (held.end() > desc.whole_height)
-    refuse("x has ", held.count, " rows from row ", held.first, ", but whole_height is ",
-           desc.whole_height);
-  const Range needed = needed_rows(desc, w, y.shape[1], stream);
-  if (needed.count > 0 && (needed.first < held.first || needed.end() > held.end()))
-    refuse("x has ", held.count, " rows from row ", held.first, ", but this band needs ",
-           needed.count, " from row ", needed.first, "; ask ht_conv2d_input_rows for the halo");
-}
-
-// [K,R,S,C] as [G,K/G,R,S,C].
-View by_group(const View& w, int64_t groups) {
-  View view = w;
-  view.rank = 5;
-  view.shape = {groups, w.shape[0] / groups, w.shape[1], w.shape[2], w.shape[3]};
-  view.strides = {view.shape[1] * w.strides[0], w.strides[0], w.strides[1], w.strides[2],
-                  w.strides[3]};
-  return view;
-}
-
-// `y` is the output or its gradient.
-Correlation check_layer(const ht_conv2d_desc* given, const View& x, const View& w, const View& y,
-                        const Stream& stream) {
-  const ht_conv2d_desc desc = read_desc(given);
-  require_rank(x, 4, "[N,H,W,C]");
-  require_rank(y, 4, "[N,P,Q,K]");
-  check_weights(w, desc);
-  if (x.shape[3] % desc.groups != 0 || x.shape[3] / desc.groups != w.shape[3])
-    refuse("x is ", x.dims(), " ([N,H,W,C]) and has ", x.shape[3], " channels, but w is ", w.dims(),
-           " ([K,R,S,C/groups]) and takes ", w.shape[3], " for each of ", desc.groups,
-           " groups; if either is channels-first, permute its shape and strides");
-  require_float(x);
-  require_same_dtype(w, x);
-  require_same_dtype(y, x);
-
-  const bool is_band = desc.whole_height > 0;
-  const int64_t height = is_band ? desc.whole_height : x.shape[1];
-  const int64_t pad_w = int64_t{desc.pad_left} + desc.pad_right;
-  const int64_t rows = whole_output_rows(desc, w, height);
-  const int64_t cols = output_size(x.shape[2], pad_w, w.shape[2], desc.stride_w);
-  if (rows == 0 || cols == 0)
-    refuse("the kernel is ", w.shape[1], "x", w.shape[2], ", but the padded input is only ",
-           height + desc.pad_top + desc.pad_bottom, "x", x.shape[2] + pad_w,
-           "; add padding or use a larger input");
-  require_shape(y, {x.shape[0], is_band ? y.shape[1] : rows, cols, w.shape[0]}, "[N,P,Q,K]");
-  if (is_band) check_band(desc, x, w, y, stream);
-
-  return {.engine = choose_engine(desc, w, height, stream),
-          .x = x,
-          .w = by_group(w, desc.groups),
-          .y = y,
-          .stride_h = desc.stride_h,
-          .stride_w = desc.stride_w,
-          .pad_top = desc.pad_top + desc.x_first_row - desc.y_first_row * desc.stride_h,
-          .pad_left = desc.pad_left,
-          .first_row = desc.y_first_row};
-}
 
 void check_biases(const View& bias, const View& sample_bias, const View& y) {
   require_shape(bias, {y.shape[3]}, "[K]");
   require_shape(sample_bias, {y.shape[0], y.shape[3]}, "[N,K]");
   require_same_dtype_or_f32(bias, y);
   require_same_dtype_or_f32(sample_bias, y);
-}
-
-// Keeps, along one image dimension, the input positions `phase`, `phase` + stride and so on. Only
-// every stride-th tap touches those, so their gradient is a correlation of stride 1 with these
-// taps reversed, and no time goes into the zeros that a dilated dy would hold.
-void keep_phase(Correlation& op, int dim, int64_t phase, int64_t stride, int64_t& pad) {
-  const int64_t first_tap = ((phase + pad) % stride + stride) % stride;
-  const int64_t taps = divide_up(std::max<int64_t>(op.w.shape[dim + 1] - first_tap, 0), stride);
-  const int64_t positions = divide_up(op.y.shape[dim] - phase, stride);
-  op.w = op.w.sliced(dim + 1, first_tap + (taps - 1) * stride, taps, -stride);
-  op.y = op.y.sliced(dim, phase, positions, stride);
-  op.residual = op.residual.sliced(dim, phase, positions, stride);
-  pad = taps - 1 - (phase + pad - first_tap) / stride;
-}
-
-Plan plan_input_gradient(const Correlation& forward, const View& dx, const View& residual,
-                         const Stream& stream) {
-  Plan plan;
-  for (int64_t h = 0; h < std::min(forward.stride_h, dx.shape[1]); ++h) {
-    for (int64_t w = 0; w < std::min(forward.stride_w, dx.shape[2]); ++w) {
-      Correlation op{.engine = forward.engine,
-                     .x = forward.y,
-                     .w = forward.w.transposed(1, 4),
-                     .y = dx,
-                     .residual = residual,
-                     .pad_top = forward.pad_top,
-                     .pad_left = forward.pad_left};
-      keep_phase(op, 1, h, forward.stride_h, op.pad_top);
-      keep_phase(op, 2, w, forward.stride_w, op.pad_left);
-      plan.then(plan_on(stream, op));
-    }
-  }
-  return plan;
 }
 
 }  // namespace
@@ -188,14 +22,16 @@ Plan plan_conv2d_forward(const ht_conv2d_forward_args& args, Operands& operands,
   const View w = operands.input(args.w, "w");
   const View residual = operands.optional_input(args.residual, "residual");
   const View y = operands.output(args.y, "y", {residual});
-  Correlation op = check_layer(args.desc, x, w, y, stream);
+  const ht_conv2d_desc desc = read_conv_desc(args.desc);
+  Correlation op = check_layer(desc, shape_after_prologue(desc, x, w), w, y, stream);
   op.bias = operands.optional_input(args.bias, "bias");
   op.sample_bias = operands.optional_input(args.sample_bias, "sample_bias");
   op.residual = residual;
   check_biases(op.bias, op.sample_bias, y);
   require_same_shape(residual, y);
   require_same_dtype(residual, y);
-  return y.elements() == 0 ? Plan() : plan_on(stream, op);
+  if (y.elements() == 0) return {};
+  return has_prologue(desc) ? plan_with_prologue(desc, x, op, stream) : plan_on(stream, op);
 }
 
 Plan plan_conv2d_backward(const ht_conv2d_backward_args& args, Operands& operands,
@@ -208,7 +44,8 @@ Plan plan_conv2d_backward(const ht_conv2d_backward_args& args, Operands& operand
   const View dw = operands.optional_output(args.dw, "dw");
   const View dbias = operands.optional_output(args.dbias, "dbias");
   const View dsample_bias = operands.optional_output(args.dsample_bias, "dsample_bias");
-  const Correlation layer = check_layer(args.desc, x, w, dy, stream);
+  const ht_conv2d_desc desc = read_conv_desc(args.desc);
+  const Correlation layer = check_layer(desc, shape_after_prologue(desc, x, w), w, dy, stream);
   for (const View& view : {dx, dx_residual}) {
     require_same_shape(view, x);
     require_same_dtype(view, x);
@@ -217,24 +54,9 @@ Plan plan_conv2d_backward(const ht_conv2d_backward_args& args, Operands& operand
   require_same_dtype_or_f32(dw, w);
   check_biases(dbias, dsample_bias, dy);
 
-  Plan plan;
-  if (dbias || dsample_bias) plan.then(plan_on(stream, ChannelSums{dy, dsample_bias, dbias}));
-  if (dw) {
-    WeightGradient op{layer};
-    op.w = by_group(dw, op.groups());
-    plan.then(plan_on(stream, op));
-  }
-  if (dx && dx.elements() > 0) plan.then(plan_input_gradient(layer, dx, dx_residual, stream));
-  return plan;
-}
-
-Range conv2d_input_rows(const ht_conv2d_desc* given, const ht_tensor* w, int64_t y_rows,
-                        const Stream& stream) {
-  const ht_conv2d_desc desc = read_desc(given);
-  require_range("whole_height", desc.whole_height, 1, kMaxRows);
-  const View weights = Operands(stream.device()).input(w, "w");
-  check_weights(weights, desc);
-  return needed_rows(desc, weights, y_rows, stream);
+  const ConvGradients wanted{dx, dx_residual, dw, dbias, dsample_bias};
+  return has_prologue(desc) ? plan_gradients_with_prologue(desc, x, layer, wanted, stream)
+                            : plan_gradients(layer, wanted, stream);
 }
 
 }  // namespace ht

@@ -6,6 +6,7 @@
 // Order    Chunks in order, and within one the window's rows, taps and channels. Chunks depend on
 //          the layer alone, so an output's bits do not depend on its position.
 #include "kernels/conv/engine_parts.hpp"
+#include "kernels/conv/weight_blocks.hpp"
 #include "kernels/simd/product.hpp"
 #include "kernels/simd/tiles.hpp"
 
@@ -15,6 +16,10 @@ namespace {
 constexpr int64_t kBlockPixels = 224;
 constexpr int64_t kBlockWidth = 64;
 constexpr int64_t kChunkDepth = 576;  // taps times channels
+
+// With few blocks of pixels, packing the weights again for each, in the cache, costs less than
+// one packed copy's way to memory and back.
+constexpr int64_t kMostBlocksThatPackLate = 4;
 
 // How the input is cut into patches.
 class Patches {
@@ -73,10 +78,14 @@ class Direct {
         tiles_(simd_table<TileKernels>(cpu)),
         patches_(op),
         panels_{op.outputs(), std::min(products_.panel, round_up(op.outputs(), products_.lanes))},
-        output_blocks_(Blocks::balanced(op.outputs(), 256, panels_.size)) {
+        packs_late_(op.y.shape[0] * patches_.blocks.count() <= kMostBlocksThatPackLate),
+        output_blocks_(Blocks::balanced(op.outputs(), packs_late_ ? 128 : 256, panels_.size)) {
     const int64_t pixels = patches_.blocks.rows.size * patches_.blocks.cols.size;
-    weights_ = layout_.reserve(op.taps_h() * op.taps_w() * op.inputs() * panels_.size,
-                               op.groups() * panels_.count());
+    const int64_t channel_floats = op.taps_h() * op.taps_w() * panels_.size;
+    weights_ = packs_late_
+                   ? layout_.reserve(patches_.chunks.size * channel_floats, cpu.threads)
+                   : layout_.reserve(op.inputs() * channel_floats, op.groups() * panels_.count());
+    weight_blocks_ = {op.w, panels_.size, patches_.chunks.size, cpu, layout_};
     patch_ = layout_.reserve(patches_.floats, cpu.threads);
     sums_ = layout_.reserve(pixels * output_blocks_.size, cpu.threads);
     biases_ = layout_.reserve(output_blocks_.size, cpu.threads);
@@ -85,8 +94,13 @@ class Direct {
   size_t workspace_bytes() const { return layout_.bytes(); }
 
   void operator()(std::byte* workspace) const {
-    cpu_.parallel_for(op_.groups() * panels_.count() * patches_.chunks.count(),
-                      [&](int64_t task, int) { pack_weights(workspace, task); });
+    if (!packs_late_)
+      cpu_.parallel_for(
+          op_.groups() * panels_.count() * patches_.chunks.count(), [&](int64_t task, int thread) {
+            Digits digits(task);
+            const Range chunk = digits.take(patches_.chunks), panel = digits.take(panels_);
+            pack_weights(workspace, {digits.rest(), panel, chunk}, thread);
+          });
     cpu_.parallel_for(
         op_.y.shape[0] * patches_.blocks.count() * op_.groups() * output_blocks_.count(),
         [&](int64_t task, int thread) { compute_block(workspace, task, thread); });
@@ -94,22 +108,16 @@ class Direct {
 
  private:
   // [tap][channel][panel's columns]
-  float* packed_weights(std::byte* workspace, int64_t group, int64_t output, Range chunk) const {
-    return weights_.in(workspace, group * panels_.count() + output / panels_.size) +
-           op_.taps_h() * op_.taps_w() * chunk.first * panels_.size;
+  float* packed_weights(std::byte* workspace, WeightBlocks::Place place, int thread) const {
+    if (packs_late_) return weights_.in(workspace, thread);
+    return weights_.in(workspace,
+                       place.group * panels_.count() + place.outputs.first / panels_.size) +
+           op_.taps_h() * op_.taps_w() * place.inputs.first * panels_.size;
   }
 
-  void pack_weights(std::byte* workspace, int64_t task) const {
-    Digits digits(task);
-    const Range chunk = digits.take(patches_.chunks);
-    const Range panel = digits.take(panels_);
-    const int64_t group = digits.rest();
-    const View taps_first = op_.w.transposed(1, 2).transposed(2, 3).transposed(3, 4);
-    float* to = packed_weights(workspace, group, panel.first, chunk);
-    for (int64_t r = 0; r < op_.taps_h(); ++r)
-      for (int64_t s = 0; s < op_.taps_w(); ++s, to += chunk.count * panels_.size)
-        tiles_.pack(Matrix::of(taps_first, group, r, s, chunk.first, panel.first), to, panels_.size,
-                    chunk.count, panel.count);
+  void pack_weights(std::byte* workspace, WeightBlocks::Place place, int thread) const {
+    weight_blocks_.pack(op_.w, place, packed_weights(workspace, place, thread), panels_.size,
+                        workspace, thread);
   }
 
   void compute_block(std::byte* workspace, int64_t task, int thread) const {
@@ -132,20 +140,24 @@ class Direct {
       for (int64_t p = 0; p < rows.count; ++p)
         for (int64_t q = 0; q < cols.count; ++q)
           windows[p * cols.count + q] = p * op_.stride_h * line + q * op_.stride_w * chunk.count;
-      for (int64_t first = 0; first < outputs.count; first += panels_.size)
+      for (int64_t first = 0; first < outputs.count; first += panels_.size) {
+        const WeightBlocks::Place place{group, panels_[(outputs.first + first) / panels_.size],
+                                        chunk};
+        if (packs_late_) pack_weights(workspace, place, thread);
         products_.multiply({.a = patch,
                             .a_rows = windows,
-                            .b = packed_weights(workspace, group, outputs.first + first, chunk),
+                            .b = packed_weights(workspace, place, thread),
                             .b_step = panels_.size,
                             .c = sums + first,
                             .c_stride = stride,
                             .rows = rows.count * cols.count,
-                            .cols = std::min(panels_.size, outputs.count - first),
+                            .cols = place.outputs.count,
                             .depth = depth,
                             .accumulate = index > 0,
                             .segments = op_.taps_h(),
                             .a_segment = line,
                             .b_segment = depth * panels_.size});
+      }
     }
 
     const Range channels = in_group(outputs, group, op_.outputs());
@@ -161,8 +173,11 @@ class Direct {
   const ProductKernels& products_;
   const TileKernels& tiles_;
   Patches patches_;
-  Blocks panels_, output_blocks_;
+  Blocks panels_;
+  bool packs_late_;
+  Blocks output_blocks_;
   WorkspaceLayout layout_;
+  WeightBlocks weight_blocks_;
   Slot<float> weights_, patch_, sums_, biases_;
 };
 
@@ -174,12 +189,13 @@ class DirectWeightGradient {
       : op_(op),
         cpu_(cpu),
         patches_(op),
-        output_blocks_(Blocks::balanced(op.outputs(), 96, 1)),
+        output_blocks_(Blocks::balanced(op.outputs(), 96, op.outputs() > 192 ? 48 : 1)),
         slabs_(op, op.y.shape[0] * patches_.blocks.count(), block_pixels(), tasks_a_slab(),
                layout_),
         dy_stride_(round_up(output_blocks_.size, kMaxLanes)),
         sums_stride_(round_up(op.taps_w() * patches_.chunks.size, kMaxLanes)) {
     patch_ = layout_.reserve(patches_.floats, cpu.threads);
+    weight_blocks_ = {op.w, output_blocks_.size, patches_.chunks.size, cpu, layout_};
     dy_ = layout_.reserve(block_pixels() * dy_stride_, cpu.threads);
     sums_ = layout_.reserve(op.taps_h() * output_blocks_.size * sums_stride_, cpu.threads);
   }
@@ -241,12 +257,12 @@ class DirectWeightGradient {
                            .b_segment = op_.stride_h * line});
     }
 
-    const View taps_first = slabs_.partial(workspace, slab).transposed(1, 2).transposed(2, 3);
-    for (int64_t r = 0; r < op_.taps_h(); ++r)
-      for (int64_t s = 0; s < op_.taps_w(); ++s)
-        tiles.copy(Matrix::of_floats(sums + r * plane + s * chunk.count, sums_stride_),
-                   Matrix::of(taps_first, group, r, s, outputs.first, chunk.first), outputs.count,
-                   chunk.count);
+    View block = View::dense(sums, DType::f32,
+                             std::array{outputs.count, op_.taps_h(), op_.taps_w(), chunk.count});
+    block.strides[0] = sums_stride_;
+    block.strides[1] = plane;
+    weight_blocks_.write(block, slabs_.partial(workspace, slab), {group, outputs, chunk}, workspace,
+                         thread);
   }
 
   Correlation op_;
@@ -255,6 +271,7 @@ class DirectWeightGradient {
   Blocks output_blocks_;
   WorkspaceLayout layout_;
   Slabs slabs_;
+  WeightBlocks weight_blocks_;
   int64_t dy_stride_, sums_stride_;
   Slot<float> patch_, dy_, sums_;
 };

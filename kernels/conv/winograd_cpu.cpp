@@ -5,9 +5,9 @@
 // Order    Tiles are anchored to the whole output's rows, and channels are summed in fixed chunks,
 //          so an output's bits depend on neither its band nor its batch.
 #include "kernels/conv/engine_parts.hpp"
+#include "kernels/conv/weight_blocks.hpp"
 #include "kernels/conv/winograd_simd.hpp"
 #include "kernels/simd/product.hpp"
-#include "kernels/simd/tiles.hpp"
 
 namespace ht {
 namespace {
@@ -84,6 +84,7 @@ class Winograd {
     inputs_ = layout_.reserve(kWinogradPoints * input_points_, cpu.threads);
     sums_ = layout_.reserve(kWinogradPoints * sum_points_, cpu.threads);
     taps_ = layout_.reserve(kTaps * kMaxLanes * panels_.size, cpu.threads);
+    weight_blocks_ = {op.w, panels_.size, kMaxLanes, cpu, layout_};
     biases_ = layout_.reserve(output_blocks_.size, cpu.threads);
   }
 
@@ -94,7 +95,7 @@ class Winograd {
     cpu_.parallel_for(panels_.count() * chunks.count(), [&](int64_t task, int thread) {
       Digits digits(task);
       const Range chunk = digits.take(chunks);
-      transform_weights(workspace, digits.rest(), chunk, taps_.in(workspace, thread));
+      transform_weights(workspace, digits.rest(), chunk, thread);
     });
     cpu_.parallel_for(runs_.count(),
                       [&](int64_t run, int thread) { compute_run(workspace, runs_[run], thread); });
@@ -102,15 +103,12 @@ class Winograd {
 
  private:
   // Into [panel][point][input][panel's columns].
-  void transform_weights(std::byte* workspace, int64_t index, Range chunk, float* taps) const {
+  void transform_weights(std::byte* workspace, int64_t index, Range chunk, int thread) const {
     const Range panel = panels_[index];
-    const View taps_first = op_.w.transposed(1, 2).transposed(2, 3).transposed(3, 4);
+    float* taps = taps_.in(workspace, thread);
     const int64_t floats = chunk.count * panels_.size;
     if (panel.count < panels_.size) std::fill_n(taps, kTaps * floats, 0.F);
-    for (int tap = 0; tap < kTaps; ++tap)
-      simd_table<TileKernels>(cpu_).pack(
-          Matrix::of(taps_first, 0, tap / 3, tap % 3, chunk.first, panel.first),
-          taps + tap * floats, panels_.size, chunk.count, panel.count);
+    weight_blocks_.pack(op_.w, {0, panel, chunk}, taps, panels_.size, workspace, thread);
     transforms_.from_weights(
         taps, floats, {weights_.in(workspace, index) + chunk.first * panels_.size, weight_points_},
         floats);
@@ -174,6 +172,7 @@ class Winograd {
   Blocks runs_, panels_, output_blocks_;
   int64_t input_stride_, weight_points_, input_points_, sum_points_;
   WorkspaceLayout layout_;
+  WeightBlocks weight_blocks_;
   Slot<float> weights_, inputs_, sums_, taps_, biases_;
 };
 
@@ -195,7 +194,8 @@ class WinogradWeightGradient {
     x_ = layout_.reserve(kWinogradPoints * x_points_, cpu.threads);
     dy_ = layout_.reserve(kWinogradPoints * dy_points_, cpu.threads);
     sums_ = layout_.reserve(kWinogradPoints * sum_points_, cpu.threads);
-    taps_ = layout_.reserve(kTaps * input_blocks_.size, cpu.threads);
+    taps_ = layout_.reserve(kMaxLanes * kTaps * input_blocks_.size, cpu.threads);
+    weight_blocks_ = {op.w, kMaxLanes, input_blocks_.size, cpu, layout_};
   }
 
   size_t workspace_bytes() const { return layout_.bytes(); }
@@ -249,12 +249,14 @@ class WinogradWeightGradient {
 
     const View partial = slabs_.partial(workspace, slab);
     float* taps = taps_.in(workspace, thread);
-    for (int64_t k = 0; k < outputs.count; ++k) {
-      transforms.to_weight_gradient({sums + k * stride, sum_points_}, taps, stride, inputs.count);
-      for (int64_t r = 0; r < 3; ++r)
-        simd_table<TileKernels>(cpu_).copy(
-            Matrix::of_floats(taps + r * 3 * stride, stride),
-            Matrix::of(partial, 0, outputs.first + k, r, 0, inputs.first), 3, inputs.count);
+    for (int64_t first = 0; first < outputs.count; first += kMaxLanes) {
+      const int64_t count = std::min(kMaxLanes, outputs.count - first);
+      for (int64_t k = 0; k < count; ++k)
+        transforms.to_weight_gradient({sums + (first + k) * stride, sum_points_},
+                                      taps + k * kTaps * stride, stride, inputs.count);
+      const View block = View::dense(taps, DType::f32, std::array<int64_t, 4>{count, 3, 3, stride});
+      weight_blocks_.write(block, partial, {0, {outputs.first + first, count}, inputs}, workspace,
+                           thread);
     }
   }
 
@@ -263,6 +265,7 @@ class WinogradWeightGradient {
   Tiling tiling_;
   Blocks output_blocks_, input_blocks_;
   WorkspaceLayout layout_;
+  WeightBlocks weight_blocks_;
   Slabs slabs_;
   int64_t x_points_, dy_points_, sum_points_;
   Slot<float> x_, dy_, sums_, taps_;

@@ -16,9 +16,11 @@ Plan to_plan(Elementwise op, const Stream& stream) {
   return plan_on(stream, std::move(op));
 }
 
-Plan plan_transfer(const ht_tensor* x, const ht_tensor* y, const Stream& stream) {
+Plan plan_transfer(const ht_tensor* x, const ht_tensor* y, Operands::Addresses addresses,
+                   const Stream& stream) {
   const auto checked = [&](const ht_tensor* tensor, const char* name) {
-    Operands operands(is_on_host(tensor) ? ht_device{HT_DEVICE_CPU, 0} : stream.device());
+    Operands operands(is_on_host(tensor) ? ht_device{HT_DEVICE_CPU, 0} : stream.device(),
+                      addresses);
     const View view = operands.input(tensor, name);
     operands.check_memory();
     return view;
@@ -51,10 +53,33 @@ View in_pairs(View view, int dim, bool repeats) {
   return repeats ? view : view.sliced(dim, 0, view.shape[dim] / 2, 2);
 }
 
+Plan plan_glu(ht_activation activation, Formula with_silu, Formula with_gelu, Elementwise op,
+              const Stream& stream) {
+  require_range("activation", activation, HT_ACTIVATION_SILU, HT_ACTIVATION_GELU);
+  op.formula = activation == HT_ACTIVATION_SILU ? with_silu : with_gelu;
+  for (const View& input : op.inputs) require_same_shape(input, op.output);
+  return to_plan(std::move(op), stream);
+}
+
 }  // namespace
 
+Elementwise upsampling(const View& small, const View& large) {
+  return {Formula::copy,
+          {in_pairs(in_pairs(small, 2, true), 1, true)},
+          in_pairs(in_pairs(large, 2, false), 1, false)};
+}
+
+Elementwise upsampling_backward(const View& large, const View& small) {
+  Elementwise op{Formula::sum, {}, small};
+  for (int corner = 0; corner < 4; ++corner)
+    op.inputs.push_back(
+        large.sliced(1, corner / 2, small.shape[1], 2).sliced(2, corner % 2, small.shape[2], 2));
+  return op;
+}
+
 Plan plan_copy(const ht_tensor* x, const ht_tensor* y, Operands& operands, const Stream& stream) {
-  if (stream.is_gpu() && is_on_host(x) != is_on_host(y)) return plan_transfer(x, y, stream);
+  if (stream.is_gpu() && is_on_host(x) != is_on_host(y))
+    return plan_transfer(x, y, operands.addresses(), stream);
   const View from = operands.input(x, "x");
   return to_plan({Formula::copy, {from}, operands.output(y, "y", {from})}, stream);
 }
@@ -103,21 +128,30 @@ Plan plan_upsample2x_forward(const ht_tensor* x, const ht_tensor* y, Operands& o
   const View small = operands.input(x, "x");
   const View large = operands.output(y, "y");
   require_doubled(large, small);
-  return to_plan({Formula::copy,
-                  {in_pairs(in_pairs(small, 2, true), 1, true)},
-                  in_pairs(in_pairs(large, 2, false), 1, false)},
-                 stream);
+  return to_plan(upsampling(small, large), stream);
 }
 
 Plan plan_upsample2x_backward(const ht_tensor* dy, const ht_tensor* dx, Operands& operands,
                               const Stream& stream) {
   const View large = operands.input(dy, "dy");
-  Elementwise op{Formula::sum, {}, operands.output(dx, "dx")};
-  require_doubled(large, op.output);
-  for (int corner = 0; corner < 4; ++corner)
-    op.inputs.push_back(large.sliced(1, corner / 2, op.output.shape[1], 2)
-                            .sliced(2, corner % 2, op.output.shape[2], 2));
-  return to_plan(std::move(op), stream);
+  const View small = operands.output(dx, "dx");
+  require_doubled(large, small);
+  return to_plan(upsampling_backward(large, small), stream);
+}
+
+Plan plan_glu_forward(const ht_glu_forward_args& args, Operands& operands, const Stream& stream) {
+  return plan_glu(args.activation, Formula::swiglu, Formula::geglu,
+                  {.inputs = {operands.input(args.x, "x"), operands.input(args.gate, "gate")},
+                   .output = operands.output(args.y, "y")},
+                  stream);
+}
+
+Plan plan_glu_backward(const ht_glu_backward_args& args, Operands& operands, const Stream& stream) {
+  return plan_glu(args.activation, Formula::swiglu_backward, Formula::geglu_backward,
+                  {.inputs = {operands.input(args.x, "x"), operands.input(args.gate, "gate"),
+                              operands.input(args.dy, "dy"), operands.output(args.dgate, "dgate")},
+                   .output = operands.output(args.dx, "dx")},
+                  stream);
 }
 
 }  // namespace ht

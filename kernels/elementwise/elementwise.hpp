@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "halotile/elementwise.h"
 #include "kernels/elementwise/formula.hpp"
 #include "runtime/operands.hpp"
 #include "runtime/plan.hpp"
@@ -25,6 +26,8 @@ Plan plan_upsample2x_forward(const ht_tensor* x, const ht_tensor* y, Operands& o
                              const Stream& stream);
 Plan plan_upsample2x_backward(const ht_tensor* dy, const ht_tensor* dx, Operands& operands,
                               const Stream& stream);
+Plan plan_glu_forward(const ht_glu_forward_args& args, Operands& operands, const Stream& stream);
+Plan plan_glu_backward(const ht_glu_backward_args& args, Operands& operands, const Stream& stream);
 
 struct Elementwise {
   Formula formula = Formula::copy;
@@ -37,6 +40,9 @@ struct Elementwise {
   void simplify();
 };
 constexpr int kMaxElementwiseInputs = 65;  // a part from each of 64 ranks, and a running sum
+
+Elementwise upsampling(const View& small, const View& large);
+Elementwise upsampling_backward(const View& large, const View& small);
 
 Plan plan_on_cpu(Elementwise op, Cpu cpu);
 // Runs at once, on the calling thread's team.

@@ -115,6 +115,36 @@ __global__ void __launch_bounds__(kThreads) map_floats(const MapArgs<kWidth> a) 
   a.output.put(at[0], count, y);
 }
 
+template <int kWidth, bool kBackward>
+__global__ void __launch_bounds__(kThreads) glu(const MapArgs<kWidth> a) {
+  std::byte* at[1 + kMostInputs];
+  const int column = a.walk.locate(at);
+  if (column < 0) return;
+  constexpr int kInputs = kBackward ? 3 : 2;
+  const int count = a.row_length - column * kWidth;
+  typename RunAccess<kWidth>::Bits bits[kInputs];
+  float in[kInputs][kWidth], result[kWidth], dgate[kWidth];
+#pragma unroll
+  for (int i = 0; i < kInputs; ++i) bits[i] = a.inputs[i].fetch(at[1 + i], count);
+#pragma unroll
+  for (int i = 0; i < kInputs; ++i) a.inputs[i].widen(bits[i], in[i]);
+  const bool is_gelu = a.formula == (kBackward ? Formula::geglu_backward : Formula::geglu);
+#pragma unroll
+  for (int e = 0; e < kWidth; ++e) {
+    // Each activation is its argument times a share.
+    const float gate = in[1][e],
+                share = is_gelu ? fmaf(0.5F, erff(0.70710678F * gate), 0.5F) : sigmoid(gate);
+    result[e] = in[kBackward ? 2 : 0][e] * (gate * share);
+    if constexpr (kBackward) {
+      const float growth =
+          is_gelu ? 0.39894228F * exp2_flushed(-0.5F * kLog2E * gate * gate) : share * (1 - share);
+      dgate[e] = in[2][e] * in[0][e] * fmaf(gate, growth, share);
+    }
+  }
+  a.output.put(at[0], count, result);
+  if (kBackward) a.inputs[3].put(at[4], count, dgate);
+}
+
 template <int kWidth>
 void launch_map(Launcher& on, const Elementwise& op) {
   MapArgs<kWidth> args{{op, kWidth},
@@ -126,7 +156,10 @@ void launch_map(Launcher& on, const Elementwise& op) {
                        op.low,
                        op.high};
   std::ranges::copy(op.inputs, args.inputs);
-  on.launch(map_floats<kWidth>, args.walk.blocks(), kThreads, args);
+  const auto kernel = op.formula >= Formula::swiglu_backward ? glu<kWidth, true>
+                      : op.formula >= Formula::swiglu        ? glu<kWidth, false>
+                                                             : map_floats<kWidth>;
+  on.launch(kernel, args.walk.blocks(), kThreads, args);
 }
 
 // Moves bits, so that integers work and a NaN keeps its payload.

@@ -27,6 +27,24 @@ void fold(const ElementwiseTile& tile, const Combine& combine) {
   });
 }
 
+// `activation` gives its value and its derivative.
+template <class Activation>
+void glu_backward(const ElementwiseTile& tile, const Activation& activation) {
+  const Matrix x = tile.inputs[0], gate = tile.inputs[1], dy = tile.inputs[2],
+               dgate = tile.inputs[3], dx = tile.output;
+  for_each_vector(all_plain(x, gate, dy, dgate, dx), tile.rows, tile.cols,
+                  [&](int64_t row, int64_t col, auto access) {
+                    const auto [value, slope] = activation(access.get(gate, row, col));
+                    const Vec upstream = access.get(dy, row, col);
+                    access.put(dgate, row, col, upstream * access.get(x, row, col) * slope);
+                    access.put(dx, row, col, upstream * value);
+                  });
+}
+
+struct ValueAndSlope {
+  Vec value, slope;
+};
+
 void apply(const ElementwiseTile& tile) {
   const Vec low = splat(tile.low);
   const Vec high = splat(tile.high);
@@ -44,6 +62,21 @@ void apply(const ElementwiseTile& tile) {
     case Formula::silu: return map(tile, [](const auto& in) { return silu(in(0)); });
     case Formula::silu_backward:
       return map(tile, [](const auto& in) { return in(1) * silu_derivative(in(0)); });
+    case Formula::swiglu: return map(tile, [](const auto& in) { return in(0) * silu(in(1)); });
+    case Formula::geglu:
+      return map(tile, [](const auto& in) {
+        const Vec gate = in(1);
+        return in(0) * gate * normal(gate).cumulative;
+      });
+    case Formula::swiglu_backward:
+      return glu_backward(tile, [](Vec x) {
+        return ValueAndSlope{x * sigmoid(x), silu_derivative(x)};
+      });
+    case Formula::geglu_backward:
+      return glu_backward(tile, [](Vec x) {
+        const auto [cumulative, density] = normal(x);
+        return ValueAndSlope{x * cumulative, fma(x, density, cumulative)};
+      });
   }
 }
 

@@ -5,19 +5,8 @@
 namespace ht::cuda {
 namespace {
 
-// Puts `count` dimensions of size 1 before `dim`.
-View widened(View view, int dim, int count) {
-  if (!view) return view;
-  for (auto* array : {&view.shape, &view.strides})
-    std::shift_right(array->begin() + dim, array->end(), count);
-  std::fill_n(view.shape.begin() + dim, count, 1);
-  std::fill_n(view.strides.begin() + dim, count, 0);
-  view.rank += count;
-  return view;
-}
-
-View as_image(const View& matrix) { return widened(matrix, 0, 2); }
-View as_filters(const View& matrix) { return widened(widened(matrix, 1, 2), 0, 1); }
+View as_image(const View& matrix) { return matrix.widened(0).widened(0); }
+View as_filters(const View& matrix) { return matrix.widened(1).widened(1).widened(0); }
 
 void run(Launcher& on, const Gemm& op) {
   if (op.c.elements() == 0) return;

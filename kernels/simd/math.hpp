@@ -1,6 +1,8 @@
 // Vector forms of exp and of the activations.
 #pragma once
 
+#include <initializer_list>
+
 #include "kernels/simd/vec.hpp"
 
 namespace ht {
@@ -30,6 +32,23 @@ inline Vec exp(Vec x) {
 inline Vec sigmoid(Vec x) { return 1.F / (1.F + exp(-x)); }
 
 inline Vec silu(Vec x) { return x / (1.F + exp(-x)); }
+
+// The normal distribution's cumulative function and density: GELU is x times the first.
+struct Normal {
+  Vec cumulative, density;
+};
+
+// Abramowitz and Stegun's 26.2.17, within 1e-7.
+inline Normal normal(Vec x) {
+  const Vec density = 0.39894228F * exp(-0.5F * x * x);
+  const Vec t = 1.F / fma(0.2316419F, max(x, -x), splat(1));
+  Vec series = splat(1.330274429F);
+#pragma GCC unroll 4
+  for (const float coefficient : {-1.821255978F, 1.781477937F, -0.356563782F, 0.319381530F})
+    series = fma(series, t, splat(coefficient));
+  const Vec tail = density * series * t;
+  return {x < 0.F ? tail : 1.F - tail, density};
+}
 
 inline Vec silu_derivative(Vec x) {
   const Vec gate = sigmoid(x);

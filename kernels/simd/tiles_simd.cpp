@@ -4,9 +4,22 @@
 namespace ht {
 namespace {
 
+// The first lanes of plain fp32.
+struct FirstAccess {
+  int count;
+
+  Vec get(const Matrix& matrix, int64_t row, int64_t col) const {
+    return load_first(reinterpret_cast<const float*>(matrix.data) + matrix.offset(row, col), count);
+  }
+  void put(const Matrix& matrix, int64_t row, int64_t col, Vec value) const {
+    store_first(reinterpret_cast<float*>(matrix.data) + matrix.offset(row, col), value, count);
+  }
+};
+
 // `from` is contiguous down its columns, and `to` along its rows.
 template <class Read, class Write>
-void transpose_block(Matrix from, Matrix to, int rows, int cols, Read read, Write write) {
+[[gnu::flatten]] void transpose_block(Matrix from, Matrix to, int rows, int cols, Read read,
+                                      Write write) {
   Vec block[kLanes];
 #pragma GCC unroll 16
   for (int i = 0; i < kLanes; ++i) block[i] = i < cols ? read.get(from, i, 0) : Vec{};
@@ -27,6 +40,9 @@ void copy_transposing(Matrix from, Matrix to, int64_t rows, int64_t cols, bool p
       if (plain && height == kLanes && written == kLanes)
         transpose_block(columns.from(col, row), to.from(row, col), kLanes, width, PlainAccess{},
                         PlainAccess{});
+      else if (plain && kIsa == Isa::avx512)  // elsewhere, a masked store is slow
+        transpose_block(columns.from(col, row), to.from(row, col), height, width,
+                        FirstAccess{height}, FirstAccess{written});
       else
         transpose_block(columns.from(col, row), to.from(row, col), height, width, AnyAccess{height},
                         AnyAccess{written});

@@ -13,5 +13,5 @@ ROWS = [row for _, row in rows.chosen(rows.GPU_SHAPES, "forward", "") if not row
 def test_no_bank_conflict_in_a_main_loop_and_no_needless_traffic(row):
     launches, traffic = evidence.measure(BUILD, row)
     assert launches and evidence.conflicts(launches)[0] == 0
-    if row["op"] in ("group_norm", "small"):
+    if row["op"] in ("group_norm", "layer_norm", "geglu", "small"):
         assert 1 <= traffic[0] <= 1.1

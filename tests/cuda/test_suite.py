@@ -18,6 +18,7 @@ BACKEND = BUILD / "lib" / "libhalotile_cuda.so"
 # Few multiprocessors make convolution choose its wide tiles, and many its narrow ones.
 MACHINES = {"sm_80": {"arch": "sm_80", "sms": 2, "gpus": 2}, "sm_86": {"arch": "sm_86", "seed": 5}}
 BRIEF = ("env", "HALOTILE_TEST_BRIEF=1")
+TOO_LONG_FOR_EXACT = r"\.A3"  # 65,536 blocks, four times over
 
 # Small cases that between them reach every barrier.
 FOR_MUTANTS = r"\.TilesOf|^Tf32|^(GroupNorm|ChannelSums)\.Match(es)?Fp64/|OverLongRows"
@@ -58,7 +59,8 @@ def run_all(prefix, **machine):
 
     def run_one(case):
         start = time.monotonic()
-        result, launches = records("coverage", *command(case, prefix), **machine)
+        own = machine | ({"exact": False} if re.search(TOO_LONG_FOR_EXACT, case[1]) else {})
+        result, launches = records("coverage", *command(case, prefix), **own)
         return time.monotonic() - start, case, result, launches
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:

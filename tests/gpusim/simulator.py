@@ -29,6 +29,7 @@ def run(*arguments, **options):
     flags = [
         f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
         for name, value in options.items()
+        if value is not False
     ]
     command = [GPUSIM, *flags, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False)

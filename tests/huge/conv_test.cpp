@@ -66,7 +66,6 @@ class HugeConv : public BackendTest {
     EXPECT_TRUE(is_close(dw_of(0), dw_of(kSamples - 1)));
   }
 
- private:
   Random random_{1};
 };
 HT_ON_EACH_BACKEND(HugeConv);
@@ -78,6 +77,27 @@ TEST_P(HugeConv, C1DepthwiseIndicesPast32Bits) {
 
 TEST_P(HugeConv, C1DenseIndicesPast32Bits) {
   expect_ends_equal_alone({.stride_h = 2, .stride_w = 2}, {16, 2, 2, kChannels});
+}
+
+TEST_P(HugeConv, C1VideoIndicesPast32Bits) {
+  const auto frame = sized(ht_conv2d_desc{.stride_h = 4, .stride_w = 4});
+  const auto desc = sized(ht_conv3d_desc{.stride_t = 23, .frame = &frame});
+  const Tensor images = noise({kSamples, kHeight, kWidth, kChannels}),
+               w(random_.normal({8, 2, 2, 2, kChannels}, HT_FLOAT16, 0.1));
+  const auto convolve = [&](int64_t first, int64_t outputs) {
+    const Shape shape{1, kSamples - first, kHeight, kWidth, kChannels};
+    ht_tensor x = images.sliced(0, first, shape[1]).view();
+    x.rank = 5;
+    x.shape = shape.data();
+    x.strides = nullptr;
+    const Tensor y(HT_FLOAT16, {1, outputs, kHeight / 4, kWidth / 4, 8});
+    Op{ht_conv3d_forward_workspace, ht_conv3d_forward}.run({.desc = &desc, .x = &x, .w = w, .y = y},
+                                                           stream);
+    return y.sliced(1, outputs - 1, 1).read();
+  };
+  const Array alone = convolve(23, 1);
+  EXPECT_FALSE(is_all(alone, 0));
+  EXPECT_TRUE(has_same_bits(convolve(0, 2), alone));
 }
 
 TEST_P(HugeConv, C1WinogradIndicesPast32Bits) {

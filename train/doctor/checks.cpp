@@ -37,7 +37,8 @@ void attention(Trial& trial, int64_t keys, int64_t dim, bool masked) {
 
 struct Layer {
   int64_t inputs, outputs;
-  int kernel = 3, stride = 1, groups = 1;
+  int kernel = 3, stride = 1, groups = 1, upsample = 0;
+  ht_activation activation = HT_ACTIVATION_NONE;
 };
 
 void convolution(Trial& trial, Layer layer) {
@@ -48,9 +49,13 @@ void convolution(Trial& trial, Layer layer) {
                                          .pad_bottom = pad,
                                          .pad_left = pad,
                                          .pad_right = pad,
-                                         .groups = layer.groups});
-  const Shape of_x{2, 9, 17, layer.inputs},
-      of_y{2, 8 / layer.stride + 1, 16 / layer.stride + 1, layer.outputs};
+                                         .groups = layer.groups,
+                                         .upsample = layer.upsample,
+                                         .input_activation = layer.activation});
+  const auto scaled = [&](int64_t side) {
+    return ((side - 1) / layer.stride + 1) << layer.upsample;
+  };
+  const Shape of_x{2, 9, 17, layer.inputs}, of_y{2, scaled(9), scaled(17), layer.outputs};
   const Shape of_w{layer.outputs, layer.kernel, layer.kernel, layer.inputs / layer.groups};
   const Tensor x = trial.input(of_x), w = trial.input(of_w);
   trial.device.run(ht_conv2d_forward_workspace, ht_conv2d_forward,
@@ -69,6 +74,103 @@ void convolution(Trial& trial, Layer layer) {
                     .dx = trial.output(of_x).get(),
                     .dw = trial.output(of_w, HT_FLOAT32).get(),
                     .dbias = trial.output({layer.outputs}, HT_FLOAT32).get()});
+}
+
+void causal_convolution(Trial& trial) {
+  const auto frame =
+      sized(ht_conv2d_desc{.pad_top = 1, .pad_bottom = 1, .pad_left = 1, .pad_right = 1});
+  const auto desc = sized(ht_conv3d_desc{.pad_front = 2, .frame = &frame});
+  const Shape video{1, 3, 5, 7, 16}, of_w{16, 3, 3, 3, 16};
+  const Tensor x = trial.input(video), w = trial.input(of_w);
+  trial.device.run(ht_conv3d_forward_workspace, ht_conv3d_forward,
+                   {.desc = &desc, .x = x.get(), .w = w.get(), .y = trial.output(video).get()});
+  trial.device.run(ht_conv3d_backward_workspace, ht_conv3d_backward,
+                   {.desc = &desc,
+                    .x = x.get(),
+                    .w = w.get(),
+                    .dy = trial.input(video).get(),
+                    .dx = trial.output(video).get(),
+                    .dw = trial.output(of_w).get()});
+}
+
+void linear_attention(Trial& trial) {
+  const Shape shape{2, 2, 70, 32};
+  const Tensor q = trial.input(shape), k = trial.input(shape), v = trial.input(shape);
+  const Tensor state = trial.output({2, 2, 32, 33}, HT_FLOAT32);
+  trial.device.run(ht_linear_attention_forward_workspace, ht_linear_attention_forward,
+                   {.q = q.get(),
+                    .k = k.get(),
+                    .v = v.get(),
+                    .out = trial.output(shape).get(),
+                    .state = state.get()});
+  trial.device.run(ht_linear_attention_backward_workspace, ht_linear_attention_backward,
+                   {.q = q.get(),
+                    .k = k.get(),
+                    .v = v.get(),
+                    .state = state.get(),
+                    .dout = trial.input(shape).get(),
+                    .dq = trial.output(shape).get(),
+                    .dk = trial.output(shape).get(),
+                    .dv = trial.output(shape).get()});
+}
+
+// With a gated residual and adaLN, or as RMSNorm with RoPE.
+void layer_norm(Trial& trial, int64_t channels, bool rms) {
+  const auto desc = sized(ht_layer_norm_desc{.rms = rms ? 1 : 0});
+  const Shape rows{2, 9, channels}, by_sample{2, channels};
+  const Tensor branch = trial.input(rows), gate = trial.input(by_sample),
+               scale = trial.input(by_sample);
+  const Tensor weight = trial.input({channels}), turn = rms ? trial.input({9, 8}) : Tensor();
+  const Tensor sum = trial.output(rows), stats = trial.output({2, 9, 2}, HT_FLOAT32);
+  trial.device.run(ht_layer_norm_forward_workspace, ht_layer_norm_forward,
+                   {.desc = &desc,
+                    .x = trial.input(rows).get(),
+                    .branch = branch.get(),
+                    .gate = gate.get(),
+                    .weight = weight.get(),
+                    .scale = scale.get(),
+                    .shift = trial.input(by_sample).get(),
+                    .cos = turn.get(),
+                    .sin = turn.get(),
+                    .sum = sum.get(),
+                    .y = trial.output(rows).get(),
+                    .stats = stats.get()});
+  trial.device.run(ht_layer_norm_backward_workspace, ht_layer_norm_backward,
+                   {.desc = &desc,
+                    .x = sum.get(),
+                    .branch = branch.get(),
+                    .gate = gate.get(),
+                    .weight = weight.get(),
+                    .scale = scale.get(),
+                    .cos = turn.get(),
+                    .sin = turn.get(),
+                    .stats = stats.get(),
+                    .dy = trial.input(rows).get(),
+                    .dx = trial.output(rows).get(),
+                    .dbranch = trial.output(rows).get(),
+                    .dgate = trial.output(by_sample).get(),
+                    .dweight = trial.output({channels}).get(),
+                    .dscale = trial.output(by_sample).get(),
+                    .dshift = trial.output(by_sample).get()});
+}
+
+void gated_units(Trial& trial) {
+  const Shape shape{33, 40};
+  const Tensor x = trial.input(shape), gate = trial.input(shape), dy = trial.input(shape);
+  for (const ht_activation activation : {HT_ACTIVATION_SILU, HT_ACTIVATION_GELU}) {
+    trial.device.run(ht_glu_forward_workspace, ht_glu_forward,
+                     {.activation = activation,
+                      .x = x.get(),
+                      .gate = gate.get(),
+                      .y = trial.output(shape).get()});
+    trial.device.run(ht_glu_backward_workspace, ht_glu_backward,
+                     {.activation = activation,
+                      .x = x.get(),
+                      .gate = gate.get(),
+                      .dy = dy.get(),
+                      .dx = trial.output(shape).get(),
+                      .dgate = trial.output(shape).get()});
+  }
 }
 
 void group_norm(Trial& trial) {
@@ -201,31 +303,40 @@ std::vector<Check> all_checks() {
   const auto convolves = [](Layer layer) {
     return [=](Trial& trial) { convolution(trial, layer); };
   };
-  return {{"attention, dim 40", attends(150, 40)},
-          {"attention, dim 64", attends(150, 64)},
-          {"attention, dim 64, 77 keys", attends(77, 64)},
-          {"attention, dim 72, masked", attends(90, 72, true)},
-          {"attention, dim 80", attends(150, 80)},
-          {"attention, dim 128", attends(150, 128)},
-          {"attention, dim 384", attends(40, 384)},
-          {"convolution 3x3", convolves({40, 72})},
-          {"convolution 3x3, from RGB", convolves({3, 32})},
-          {"convolution 3x3, to RGB", convolves({32, 3})},
-          {"convolution 3x3, stride 2",
-           convolves({.inputs = 32, .outputs = 48, .stride = 2, .groups = 2})},
-          {"convolution 1x1", convolves({72, 40, 1})},
-          {"convolution, depthwise", convolves({.inputs = 40, .outputs = 40, .groups = 40})},
-          {"convolution, depthwise 5x5",
-           convolves({.inputs = 40, .outputs = 40, .kernel = 5, .groups = 40})},
-          {"GroupNorm", group_norm},
-          {"GEMM", [](Trial& trial) { gemm(trial, false); }},
-          {"GEMM, the vendor's if any", [](Trial& trial) { gemm(trial, true); }},
-          {"a replayed graph", graph},
-          {"elementwise", elementwise},
-          {"sums and loss", sums},
-          {"embeddings", embeddings},
-          {"random numbers", random_numbers},
-          {"AdamW", adamw}};
+  return {
+      {"attention, dim 40", attends(150, 40)},
+      {"attention, dim 64", attends(150, 64)},
+      {"attention, dim 64, 77 keys", attends(77, 64)},
+      {"attention, dim 72, masked", attends(90, 72, true)},
+      {"attention, dim 80", attends(150, 80)},
+      {"attention, dim 128", attends(150, 128)},
+      {"attention, dim 384", attends(40, 384)},
+      {"linear attention", linear_attention},
+      {"convolution 3x3", convolves({40, 72})},
+      {"convolution 3x3, from RGB", convolves({3, 32})},
+      {"convolution 3x3, to RGB", convolves({32, 3})},
+      {"convolution 3x3, stride 2",
+       convolves({.inputs = 32, .outputs = 48, .stride = 2, .groups = 2})},
+      {"convolution 1x1", convolves({72, 40, 1})},
+      {"convolution, depthwise", convolves({.inputs = 40, .outputs = 40, .groups = 40})},
+      {"convolution, depthwise 5x5",
+       convolves({.inputs = 40, .outputs = 40, .kernel = 5, .groups = 40})},
+      {"convolution after SiLU",
+       convolves({.inputs = 40, .outputs = 40, .groups = 40, .activation = HT_ACTIVATION_SILU})},
+      {"convolution after upsampling", convolves({.inputs = 8, .outputs = 16, .upsample = 1})},
+      {"convolution 3x3x3, causal", causal_convolution},
+      {"GroupNorm", group_norm},
+      {"LayerNorm with adaLN", [](Trial& trial) { layer_norm(trial, 1280, false); }},
+      {"RMSNorm with RoPE", [](Trial& trial) { layer_norm(trial, 128, true); }},
+      {"GEGLU and SwiGLU", gated_units},
+      {"GEMM", [](Trial& trial) { gemm(trial, false); }},
+      {"GEMM, the vendor's if any", [](Trial& trial) { gemm(trial, true); }},
+      {"a replayed graph", graph},
+      {"elementwise", elementwise},
+      {"sums and loss", sums},
+      {"embeddings", embeddings},
+      {"random numbers", random_numbers},
+      {"AdamW", adamw}};
 }
 
 }  // namespace train

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Puts what the GPU tests need into .venv, from NVIDIA's Python packages: CUTLASS's headers, the
-# disassembler, and CUDA 13's compiler if the machine has none. No GPU or driver is needed.
+# Puts what some tests need into folders of .venv: the oldest diffusers that we support, CUTLASS's
+# headers, NVIDIA's disassembler, and CUDA 13's compiler if the machine has none.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -15,6 +15,7 @@ provide() {
   echo "$*" >"$folder/pins"
 }
 
+provide oldest diffusers==0.35.2
 provide cutlass nvidia-cutlass==4.2.0.0
 provide disassembler nvidia-cuda-cuobjdump==13.2.86 nvidia-cuda-nvdisasm==13.2.86
 if [[ $(PATH=$PATH:/usr/local/cuda/bin nvcc --version 2>/dev/null) != *"release 13."* ]]; then

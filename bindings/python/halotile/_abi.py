@@ -1,0 +1,190 @@
+"""The C ABI: its library, its structs and its statuses."""
+
+import ctypes
+import os
+from ctypes import (
+    POINTER,
+    c_char_p,
+    c_float,
+    c_int32,
+    c_int64,
+    c_size_t,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
+from pathlib import Path
+from typing import Any
+
+CPU, CUDA, CUDA_HOST = 1, 2, 3
+FLOAT32, FLOAT16, BFLOAT16, BOOL = 0x12002, 0x11002, 0x11004, 0x10806
+NO_ACTIVATION, SILU, GELU = 0, 1, 2
+
+
+def bytes_each(dtype: int) -> int:
+    return (dtype >> 8 & 0xFF) // 8
+
+
+class Error(RuntimeError):
+    """A call failed."""
+
+
+class InvalidArgument(Error, ValueError):
+    """The call is wrong."""
+
+
+class Unsupported(Error, NotImplementedError):
+    """The call is sound, but this build or machine cannot do it."""
+
+
+class OutOfMemory(Error, MemoryError):
+    pass
+
+
+def check(status: int) -> None:
+    if status != 0:
+        kind = {1: InvalidArgument, 2: Unsupported, 3: OutOfMemory}.get(status, Error)
+        raise kind(library.ht_last_error().decode(errors="replace"))
+
+
+class Device(ctypes.Structure):
+    _fields_ = (("type", c_int32), ("index", c_int32))
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("device", Device),
+        ("rank", c_int32),
+        ("dtype", c_uint32),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("byte_offset", c_uint64),
+    )
+
+
+class Workspace(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("bytes", c_size_t))
+
+
+class Step(ctypes.Structure):
+    _fields_ = (("op", c_char_p), ("args", c_void_p))
+
+
+TensorPointer = POINTER(Tensor)
+STRUCTS: dict[str, Any] = {}
+
+
+def _define(name: str, *runs: tuple[str, Any]) -> Any:
+    """A struct that opens with its size. Each run is some fields' names, and their one type."""
+    fields = [("struct_size", c_uint32)]
+    fields += [(field, kind) for names, kind in runs for field in names.split()]
+    STRUCTS[name] = type(f"ht_{name}", (ctypes.Structure,), {"_fields_": fields})
+    return STRUCTS[name]
+
+
+def new(struct: str, /, **fields: object) -> Any:
+    return STRUCTS[struct](ctypes.sizeof(STRUCTS[struct]), **fields)
+
+
+def _define_ops(
+    op: str, head: tuple[str, Any], forward: str, backward: str, *tail: tuple[str, Any]
+) -> None:
+    _define(f"{op}_forward_args", head, (forward, TensorPointer))
+    _define(f"{op}_backward_args", head, (backward, TensorPointer), *tail)
+
+
+def _desc(op: str, *runs: tuple[str, Any]) -> tuple[str, Any]:
+    return "desc", POINTER(_define(f"{op}_desc", *runs))
+
+
+_define(
+    "stream_desc",
+    ("device", Device),
+    ("threads isa", c_int32),
+    ("shuffle_seed", c_uint64),
+    ("cuda_stream", c_void_p),
+    ("tf32 immediate", c_int32),
+    ("run_in_parallel", c_void_p),
+)
+_define("sequence", ("step_count", c_int32), ("steps", POINTER(Step)), ("address_count", c_int32))
+_define_ops(
+    "attention",
+    _desc("attention", ("scale", c_float), ("causal", c_int32), ("causal_offset", c_int64)),
+    "q k v mask out lse",
+    "q k v mask out lse dout dq dk dv",
+)
+_define_ops(
+    "conv2d",
+    _desc(
+        "conv2d",
+        ("stride_h stride_w pad_top pad_bottom pad_left pad_right groups algorithm", c_int32),
+        ("whole_height x_first_row y_first_row", c_int64),
+        ("upsample input_activation", c_int32),
+    ),
+    "x w bias sample_bias residual y",
+    "x w dy dx_residual dx dw dbias dsample_bias",
+)
+_define_ops(
+    "conv3d",
+    _desc(
+        "conv3d",
+        ("stride_t pad_front pad_back", c_int32),
+        ("frame", POINTER(STRUCTS["conv2d_desc"])),
+    ),
+    "x w bias y",
+    "x w dy dx dw dbias",
+)
+_define_ops("glu", ("activation", c_int32), "x gate y", "x gate dy dx dgate")
+_define_ops(
+    "group_norm",
+    _desc("group_norm", ("groups", c_int32), ("eps", c_float), ("activation", c_int32)),
+    "x weight bias y stats",
+    "x weight bias stats dy dx_residual dx dweight dbias sums whole_sums",
+    ("whole_height", c_int64),
+)
+_define_ops(
+    "layer_norm",
+    _desc("layer_norm", ("rms", c_int32), ("eps", c_float)),
+    "x branch gate weight bias scale shift cos sin sum y stats",
+    "x branch gate weight bias scale cos sin stats dy dsum dx dbranch dgate dweight dbias "
+    "dscale dshift",
+)
+_define_ops("linear_attention", ("eps", c_float), "q k v out state", "q k v state dout dq dk dv")
+_define("gemm_args", ("a b bias residual c", TensorPointer), ("prefer_vendor", c_int32))
+_define("channel_sums_args", ("x per_sample total", TensorPointer))
+
+# The struct of each op that a sequence may hold, or the names of its tensors if it has none.
+OPS: dict[str, Any] = {
+    name.removesuffix("_args"): struct for name, struct in STRUCTS.items() if name.endswith("_args")
+}
+OPS |= {"group_norm_apply": OPS["group_norm_forward"], "copy": ("x", "y"), "add": ("a", "b", "y")}
+
+LIBRARY_PATH = Path(
+    os.environ.get("HALOTILE_LIBRARY") or Path(__file__).with_name("lib") / "libhalotile.so"
+)
+
+
+def _load() -> ctypes.CDLL:
+    try:
+        loaded = ctypes.CDLL(str(LIBRARY_PATH))  # unlike PyDLL, this lets other threads run
+    except OSError as error:
+        raise ImportError(
+            f"{error}; install halotile with pip, or set HALOTILE_LIBRARY to a built libhalotile.so"
+        ) from None
+    loaded.ht_last_error.restype = loaded.ht_version.restype = c_char_p
+    for name, arguments in {
+        "allocate": (Device, c_size_t, c_void_p),
+        "free": (Device, c_void_p),
+        "stream_create": (c_void_p, c_void_p),
+        "stream_describe": (c_void_p, c_void_p),
+        "stream_destroy": (c_void_p,),
+        "stream_sync": (c_void_p,),
+        "sequence_workspace": (c_void_p, c_void_p, c_void_p, c_void_p),
+        "sequence_run": (c_void_p, c_void_p, Workspace, c_void_p),
+    }.items():
+        getattr(loaded, f"ht_{name}").argtypes = arguments
+    return loaded
+
+
+library = _load()

@@ -1,0 +1,29 @@
+"""halotile for PyTorch: `import halotile.torch as ht`, then `ht.patch(model)`."""
+
+from halotile.torch._patching import Report, patch, unpatch
+from halotile.torch.functional import (
+    attention,
+    conv2d,
+    conv3d,
+    fused_norm,
+    glu,
+    group_norm,
+    layer_norm,
+    linear_attention,
+    rms_norm,
+)
+
+__all__ = [
+    "Report",
+    "attention",
+    "conv2d",
+    "conv3d",
+    "fused_norm",
+    "glu",
+    "group_norm",
+    "layer_norm",
+    "linear_attention",
+    "patch",
+    "rms_norm",
+    "unpatch",
+]

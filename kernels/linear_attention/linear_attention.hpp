@@ -1,0 +1,30 @@
+#pragma once
+
+#include "halotile/linear_attention.h"
+#include "runtime/operands.hpp"
+#include "runtime/plan.hpp"
+#include "runtime/stream.hpp"
+
+namespace ht {
+
+Plan plan_linear_attention_forward(const ht_linear_attention_forward_args& args, Operands& operands,
+                                   const Stream& stream);
+Plan plan_linear_attention_backward(const ht_linear_attention_backward_args& args,
+                                    Operands& operands, const Stream& stream);
+
+// With g = [dout, -dot(dout, out)] / (the last of o + eps), the gradient of o:
+//   dq = (q > 0) * state g             dstate = sum over i of relu(q[i]) * transpose(g[i])
+//   dk = (k > 0) * dstate [v, 1]       dv = all but the last of transpose(dstate) * relu(k)
+struct LinearAttention {
+  float eps;
+  View q, k, v, state;
+  View out;
+  View dout, dq, dk, dv;  // in place of out, for backward
+
+  int64_t heads() const { return q.shape[0] * q.shape[1]; }
+  int64_t dim() const { return q.shape[3]; }
+  int64_t value_dim() const { return v.shape[3]; }
+};
+Plan plan_on_cpu(const LinearAttention& op, Cpu cpu);
+
+}  // namespace ht
