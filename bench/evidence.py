@@ -9,6 +9,7 @@ from typing import Any
 
 from bench import machine_code, rows
 from bench.processes import output_of
+from bench.studies import STUDIES
 from bench.tables import print_header, print_row
 
 Launch = dict[str, Any]
@@ -19,28 +20,29 @@ WHOLE_RUN_SIZES = {"batch": 1, "side": 128, "rows": 4608}
 SOME_BLOCKS = ("--blocks=0,1,14,15", "--blocks-over=16")
 
 
-def print_machine_code(build: Path) -> None:
+def print_machine_code(build: Path, architecture: str) -> None:
     print_header(
-        "sm_80 kernel, bf16",
+        f"{architecture} kernel, bf16",
         "Registers",
         "Spilled bytes",
         "The study's",
         "Instructions per matrix instruction",
         "The study's",
         "Ratio",
+        "Serialised",
     )
-    for kernel in machine_code.kernels(build / "lib" / "libhalotile_cuda.so"):
+    for kernel in machine_code.kernels(build / "lib" / "libhalotile_cuda.so", architecture):
         if kernel.dtype != "bf16" or not (kernel.main_loop or kernel.stack_bytes):
             continue
         ours = kernel.per_matrix_instruction if kernel.main_loop else 0
         cells = [kernel.name, kernel.registers, kernel.stack_bytes, "", f"{ours:.2f}", "", ""]
-        if study := machine_code.STUDIES.get(kernel.name):
+        if study := STUDIES[architecture].get(kernel.name):
             cells[3] = study.stack_bytes
             cells[5:] = (
                 f"{study.per_matrix_instruction:.2f}",
                 f"{ours / study.per_matrix_instruction:.2f}",
             )
-        print_row(*cells)
+        print_row(*cells, "yes" if kernel.serialised else "no")
 
 
 def launches(build: Path, row: rows.Row, *options: str) -> list[Launch]:
@@ -90,5 +92,6 @@ def print_counts(build: Path, pattern: str) -> None:
 
 
 def print_all(build: Path, pattern: str) -> None:
-    print_machine_code(build)
+    for architecture in STUDIES:
+        print_machine_code(build, architecture)
     print_counts(build, pattern)

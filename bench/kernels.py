@@ -97,8 +97,9 @@ def yardsticks(
     }
     ours = own["halotile"]
     found = []
-    if "FlashAttention-2" in own:
-        found.append(f"{own['FlashAttention-2'] / ours:.2f}x FlashAttention-2")
+    for peer in ("FlashAttention-2", "cuDNN", "plain products"):
+        if peer in own:
+            found.append(f"{own[peer] / ours:.2f}x {peer}")
     if least := rows.least_bytes(row, mode):
         least -= backward * (rows.least_bytes(row, "forward") or 0)
         found.append(f"{least / ours / copy_rate:.2f}x a copy")
@@ -111,7 +112,9 @@ def yardsticks(
         )
         found.append(f"{2 * products * (1 + backward) / ours / 1e9:.0f} TFLOP/s")
     if len(row.get("study_us", [])) > backward:
-        found.append(f"{row['study_us'][backward] / 1000 / ours:.2f}x the study on Hopper")
+        found.append(f"{row['study_us'][backward] / 1000 / ours:.2f}x the sm_80 study")
+    if len(row.get("hopper_study_us", [])) > backward:
+        found.append(f"{row['hopper_study_us'][backward] / 1000 / ours:.2f}x the sm_90a study")
     return ", ".join(found)
 
 

@@ -1,8 +1,8 @@
-"""Registers, spills and main loops of the CUDA backend's sm_80 code, beside those of the studies.
+"""Registers, spills and main loops of the CUDA backend's machine code.
 
-A kernel's main loop is the one with the most matrix instructions. What is counted is its usual
-trip: the shortest way round that passes every one of those and every copy, which leaves out
-rescaling, ragged edges and polls.
+A kernel's main loop is the innermost one with the most matrix instructions. What is counted is
+its usual trip: the shortest way round that passes every one of those and every copy, which leaves
+out rescaling, ragged edges and polls.
 """
 
 import os
@@ -15,28 +15,7 @@ from pathlib import Path
 
 TOOLS = Path(__file__).resolve().parent.parent / ".venv/disassembler/nvidia/cu13/bin"
 INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(@!?U?P\w+ )?\s*([A-Z0-9_]+)(.*?);")
-MOST_OVER_STUDY = 1.1
-
-
-@dataclass
-class Study:
-    stack_bytes: int
-    per_matrix_instruction: float
-
-
-# From the designs in tests/gpusim/studies/sm80, which were timed on an H100; nvcc 13.0.
-STUDIES = {
-    "attention_forward Forward40": Study(0, 5.52),
-    "attention_forward Forward64": Study(0, 4.04),
-    "attention_forward Forward64FewKeys": Study(16, 4.62),
-    "attention_forward Forward128": Study(32, 2.91),
-    "attention_backward Backward40": Study(8, 3.39),
-    "attention_backward Backward64": Study(0, 3.00),
-    "attention_backward Backward64FewKeys": Study(0, 3.46),
-    "attention_backward Backward128": Study(0, 2.63),
-    "conv_patches 64": Study(0, 1.47),
-    "conv_patches 32": Study(0, 1.78),
-}
+MATRIX_OPCODES = ("HMMA", "HGMMA")
 
 
 @dataclass
@@ -44,6 +23,7 @@ class Instruction:
     opcode: str
     conditional: bool
     target: int | None
+    ends_a_group: bool  # of wgmma, which can then be waited for
 
 
 @dataclass
@@ -53,10 +33,15 @@ class Kernel:
     registers: int
     stack_bytes: int
     main_loop: Counter[str]
+    serialised: bool  # each wgmma waits for the one before
+
+    @property
+    def matrix_instructions(self) -> int:
+        return rank(self.main_loop)[0]
 
     @property
     def per_matrix_instruction(self) -> float:
-        return self.main_loop.total() / self.main_loop["HMMA"]
+        return self.main_loop.total() / self.matrix_instructions
 
 
 def name_and_dtype(signature: str) -> tuple[str, str]:
@@ -67,9 +52,9 @@ def name_and_dtype(signature: str) -> tuple[str, str]:
     return " ".join([name, *rest]), "".join(dtypes).lower().replace("float", "fp32")
 
 
-def dump(option: str, library: Path) -> str:
+def dump(option: str, library: Path, architecture: str) -> str:
     path = {"PATH": f"{TOOLS}:{os.environ['PATH']}"}
-    command = ["cuobjdump", "-arch", "sm_80", option, str(library)]
+    command = ["cuobjdump", "-arch", architecture, option, str(library)]
     text = subprocess.check_output(command, text=True, env=os.environ | path)
     return subprocess.check_output(["c++filt"], input=text, text=True)
 
@@ -80,13 +65,14 @@ def parse(sass: str) -> list[Instruction]:
             opcode,
             bool(guard) or "," in operands,
             int(operands.split()[-1], 16) // 16 if opcode == "BRA" else None,
+            "gsb0" in operands,
         )
         for guard, opcode, operands in INSTRUCTION.findall(sass)
     ]
 
 
 def rank(mix: Counter[str]) -> tuple[int, int, int]:
-    return mix["HMMA"], mix["LDGSTS"], -mix.total()
+    return sum(mix[each] for each in MATRIX_OPCODES), mix["LDGSTS"], -mix.total()
 
 
 def usual_trip(code: list[Instruction], first: int, last: int) -> Counter[str]:
@@ -106,21 +92,52 @@ def usual_trip(code: list[Instruction], first: int, last: int) -> Counter[str]:
     return best_from(first)
 
 
-def main_loop(code: list[Instruction]) -> Counter[str]:
-    trips = [
-        usual_trip(code, each.target, at)
+def loops(code: list[Instruction]) -> list[range]:
+    """Those with a matrix instruction. A barrier's poll lies out of line, and its way back is no
+    loop."""
+    return [
+        range(each.target, at + 1)
         for at, each in enumerate(code)
-        if each.target is not None and each.target < at
+        if each.target is not None
+        and any(inner.opcode in MATRIX_OPCODES for inner in code[each.target : at])
+        and not any(
+            before.opcode == "SYNCS" for before in code[at - 2 : at] if not each.conditional
+        )
     ]
-    return max(trips, key=rank, default=Counter())
 
 
-def kernels(library: Path) -> list[Kernel]:
-    resources = re.findall(r"Function (.*):\n\s*REG:(\d+) STACK:(\d+)", dump("-res-usage", library))
-    usage = {signature: (int(registers), int(stack)) for signature, registers, stack in resources}
+def main_loop(code: list[Instruction]) -> Counter[str]:
+    found = loops(code)
+    if any(each.opcode == "HGMMA" for each in code):  # a persistent kernel's tiles are a loop too
+        found = [
+            loop
+            for loop in found
+            if not any(other != loop and other[0] in loop and other[-1] in loop for other in found)
+        ]
+    return max((usual_trip(code, loop[0], loop[-1]) for loop in found), key=rank, default=Counter())
+
+
+def is_serialised(code: list[Instruction]) -> bool:
+    products = [each for each in code if each.opcode == "HGMMA"]
+    return bool(products) and all(each.ends_a_group for each in products)
+
+
+def kernels(library: Path, architecture: str) -> list[Kernel]:
+    usage = {
+        signature: (int(registers), int(stack))
+        for signature, registers, stack in re.findall(
+            r"Function (.*):\n\s*REG:(\d+) STACK:(\d+)", dump("-res-usage", library, architecture)
+        )
+    }
     found = []
-    for function in dump("-sass", library).split("Function : ")[1:]:
+    for function in dump("-sass", library, architecture).split("Function : ")[1:]:
         signature = function.partition("\n")[0].strip()
-        loop = main_loop(parse(function)) if "HMMA" in function else Counter()
-        found.append(Kernel(*name_and_dtype(signature), *usage[signature], loop))
+        if architecture == "sm_90a" and "_sm90" not in signature:  # cuobjdump adds sm_90's code
+            continue
+        code = parse(function) if "MMA" in function else []
+        found.append(
+            Kernel(
+                *name_and_dtype(signature), *usage[signature], main_loop(code), is_serialised(code)
+            )
+        )
     return sorted(found, key=lambda kernel: (kernel.name, kernel.dtype))

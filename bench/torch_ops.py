@@ -30,21 +30,30 @@ class Op:
     shapes: list[tuple[int, ...]]  # of the inputs; images are channels-last
     forward: Callable[..., torch.Tensor]
     has_images: bool
+    constants: int = 0  # the last inputs, which get no gradient
 
 
 def conv(row: Row, device: str) -> Op:
     side, kernel, before, after = row["side"], row["kernel"], row["pad_before"], row["pad_after"]
 
-    def forward(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    def forward(
+        x: torch.Tensor,
+        w: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        residual: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         if row.get("upsample"):
             x = F.interpolate(x, scale_factor=2)
         if after != before:  # as diffusers does it
             x = F.pad(x, (0, after - before, 0, after - before))
-        return F.conv2d(x, w, bias, row["stride"], before, groups=row["groups"])
+        y = F.conv2d(x, w, bias, row["stride"], before, groups=row["groups"])
+        return y if residual is None else y + residual
 
     x = (row["batch"], side, side, row["inputs"])
     w = (row["outputs"], kernel, kernel, row["inputs"] // row["groups"])
-    return Op([x, w, (row["outputs"],)], forward, True)
+    residuals = [(*x[:3], row["outputs"])] * row.get("residual", 0)
+    biases = [(row["outputs"],)] * row.get("bias", 1)
+    return Op([x, w, *biases, *residuals], forward, True, len(residuals))
 
 
 def conv3d(row: Row, device: str) -> Op:
@@ -91,6 +100,10 @@ def attention(row: Row, device: str) -> Op:
     return Op(shapes, lambda q, k, v: F.scaled_dot_product_attention(q, k, v, mask), False)
 
 
+def plain_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    return (q * q.shape[-1] ** -0.5 @ k.mT).softmax(-1) @ v
+
+
 def group_norm(row: Row, device: str) -> Op:
     channels = (row["channels"],)
     return Op(
@@ -114,6 +127,7 @@ OPS = {
 class Variant:
     channels_last: bool = False
     attention: SDPBackend | None = None
+    forward: Callable[..., torch.Tensor] | None = None  # in place of the op's
 
 
 class Workload:
@@ -146,10 +160,11 @@ class Workload:
     def run(self) -> list[torch.Tensor]:
         backend = self.variant.attention
         with nullcontext() if backend is None else sdpa_kernel(backend):
-            output = self.op.forward(*self.inputs)
+            output = (self.variant.forward or self.op.forward)(*self.inputs)
         if self.upstream is None:
             return [output]
-        return [output, *torch.autograd.grad(output, self.inputs, self.upstream)]
+        varied = self.inputs[: len(self.inputs) - self.op.constants]
+        return [output, *torch.autograd.grad(output, varied, self.upstream)]
 
     def worst_error(self, fingerprints: list[float]) -> float:
         """Estimates the relative L2 error of the results that gave these dot products."""
@@ -207,6 +222,8 @@ def variants(row: Row, op: Op, device: str) -> dict[str, Variant]:
     ):
         found["FlashAttention-2"] = Variant(attention=SDPBackend.FLASH_ATTENTION)
         found["cuDNN"] = Variant(attention=SDPBackend.CUDNN_ATTENTION)
+    if device == "cuda" and row["op"] == "attention" and row["dim"] > 128:
+        found["plain products"] = Variant(forward=plain_attention)
     return found
 
 

@@ -78,8 +78,14 @@ void Workload::add_conv(const nlohmann::json& row) {
   const std::vector<int64_t> y_shape{x_shape[0], output_side, output_side, outputs};
   const ht_tensor* x = input(x_shape);
   const ht_tensor* w = input(w_shape);
+  const bool has_bias = row.value("bias", 1) != 0, has_residual = row.contains("residual");
   add_call(ht_conv2d_forward_workspace, ht_conv2d_forward,
-           {.desc = &conv_, .x = x, .w = w, .bias = input({outputs}), .y = result(y_shape)});
+           {.desc = &conv_,
+            .x = x,
+            .w = w,
+            .bias = has_bias ? input({outputs}) : nullptr,
+            .residual = has_residual ? input(y_shape) : nullptr,
+            .y = result(y_shape)});
   if (with_backward_)
     add_call(ht_conv2d_backward_workspace, ht_conv2d_backward,
              {.desc = &conv_,
@@ -88,7 +94,7 @@ void Workload::add_conv(const nlohmann::json& row) {
               .dy = input(y_shape),
               .dx = result(x_shape),
               .dw = result(w_shape),
-              .dbias = result({outputs})});
+              .dbias = has_bias ? result({outputs}) : nullptr});
 }
 
 // Causal, and 3x3x3.

@@ -53,7 +53,16 @@ inline ht_workspace used_part(ht_workspace workspace, const Plan& plan) {
   return {workspace.data, public_size(plan)};
 }
 
+inline void report_choices(std::string_view op, const Plan& plan, const Stream& stream) {
+  for (const Choice& choice : plan.choices()) stream.tuning().report(choice);
+  if (!plan.choices().empty()) return;
+  if (op.starts_with("ht_")) op.remove_prefix(3);
+  const std::string kernel(stream.is_gpu() ? name_of(Kernel::sm80) : name_of(stream.cpu().isa));
+  stream.tuning().report({std::string(op), "", kernel, "the only one", kernel});
+}
+
 inline void queue(const char* name, Plan plan, ht_workspace workspace, ht_stream& stream) {
+  if (stream.tuning().is_watched()) report_choices(name, plan, stream);
   void* aligned = workspace.data;
   std::align(kAlignment, plan.workspace_bytes(), aligned, workspace.bytes);
   ht_range_push(name, &stream);

@@ -5,23 +5,28 @@ set(HALOTILE_CUDA_ARCHITECTURES "80;90" CACHE STRING
 
 # -fmad=false: the assembler would fuse multiplies and adds where the simulator cannot see it.
 set(nvcc_options -std=c++20 -O2 -fmad=false --expt-relaxed-constexpr -lineinfo --no-compress
-  -Xcompiler -fPIC,-fvisibility=hidden -I ${PROJECT_SOURCE_DIR} -I ${PROJECT_SOURCE_DIR}/include
-  -gencode arch=compute_80,code=compute_80)
+  -Xcompiler -fPIC,-fvisibility=hidden,-Werror=narrowing -I ${PROJECT_SOURCE_DIR} -I ${PROJECT_SOURCE_DIR}/include)
+set(hopper_targets -gencode arch=compute_90a,code=[sm_90a,compute_90a])
+set(other_targets -gencode arch=compute_80,code=compute_80)
 foreach(architecture ${HALOTILE_CUDA_ARCHITECTURES})
-  list(APPEND nvcc_options -gencode arch=compute_80,code=sm_${architecture})
+  list(APPEND other_targets -gencode arch=compute_80,code=sm_${architecture})
 endforeach()
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS runtime/*_cuda.cpp kernels/*_cuda.cpp)
 add_library(halotile_cuda MODULE ${host_sources}
-  runtime/error.cpp runtime/view.cpp kernels/elementwise/simplify.cpp)
+  runtime/error.cpp runtime/view.cpp kernels/conv/phases.cpp kernels/elementwise/simplify.cpp)
 
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS kernels/*.cu)
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/cuda)
 foreach(source ${kernel_sources})
   cmake_path(GET source STEM name)
   set(object ${PROJECT_BINARY_DIR}/cuda/${name}.o)
+  set(targets ${other_targets})
+  if(name MATCHES "_sm90$")
+    set(targets ${hopper_targets})
+  endif()
   add_custom_command(OUTPUT ${object}
-    COMMAND ${NVCC} ${nvcc_options} -MMD -MF ${object}.d -c ${source} -o ${object}
+    COMMAND ${NVCC} ${nvcc_options} ${targets} -MMD -MF ${object}.d -c ${source} -o ${object}
     DEPENDS ${source}
     DEPFILE ${object}.d
     COMMENT "Building CUDA object ${name}.o"
@@ -31,6 +36,10 @@ endforeach()
 
 target_include_directories(halotile_cuda PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_include_directories(halotile_cuda SYSTEM PRIVATE ${CUDA_INCLUDE_DIR} ${CUBLASLT_INCLUDE_DIR})
+if(CUDNN_INCLUDE_DIR)
+  target_include_directories(halotile_cuda SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR})
+endif()
+target_compile_definitions(halotile_cuda PRIVATE HT_HAS_CUDNN=$<BOOL:${CUDNN_INCLUDE_DIR}>)
 target_link_libraries(halotile_cuda PRIVATE ${CUDA_RUNTIME} ${CMAKE_DL_LIBS})
 target_link_options(halotile_cuda PRIVATE LINKER:--no-undefined LINKER:--enable-new-dtags
   LINKER:--version-script=${PROJECT_SOURCE_DIR}/capi/exports.map)

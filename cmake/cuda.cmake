@@ -20,6 +20,9 @@ find_file(CUDA_RUNTIME libcudart.so.${major} NO_CACHE
 # Where the toolkit is ours, PyTorch's packages bring this header and NVTX's.
 file(GLOB beside_torch ${PROJECT_SOURCE_DIR}/.venv/lib/*/site-packages/nvidia/cu${major}/include)
 find_path(CUBLASLT_INCLUDE_DIR cublasLt.h NO_CACHE HINTS ${CUDA_INCLUDE_DIR} ${beside_torch})
+# Optional. Version 9 is the first to have this header.
+file(GLOB cudnn_beside_torch ${PROJECT_SOURCE_DIR}/.venv/lib/*/site-packages/nvidia/cudnn/include)
+find_path(CUDNN_INCLUDE_DIR cudnn_graph.h NO_CACHE HINTS ${CUDA_INCLUDE_DIR} ${cudnn_beside_torch})
 
 if(major GREATER_EQUAL 12 AND CUDA_INCLUDE_DIR AND CUDA_RUNTIME AND CUBLASLT_INCLUDE_DIR)
   set(CUDA_MAJOR ${major})

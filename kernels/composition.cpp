@@ -7,12 +7,14 @@ Plan Composition::plan(const Stream& stream, std::function<void(Composition&)> b
   alignas(kAlignment) static std::byte nowhere;
   Composition rehearsal(stream, &nowhere);
   build(rehearsal);
-  return {rehearsal.layout_.bytes() + rehearsal.steps_.workspace_bytes(),
-          [&stream, build = std::move(build)](std::byte* workspace) {
-            Composition real(stream, workspace);
-            build(real);
-            real.steps_.run(workspace + real.layout_.bytes());
-          }};
+  Plan plan{rehearsal.layout_.bytes() + rehearsal.steps_.workspace_bytes(),
+            [&stream, build = std::move(build)](std::byte* workspace) {
+              Composition real(stream, workspace);
+              build(real);
+              real.steps_.run(workspace + real.layout_.bytes());
+            }};
+  plan.note(rehearsal.steps_.choices());
+  return plan;
 }
 
 View Composition::scratch(DType dtype, Shape shape) {

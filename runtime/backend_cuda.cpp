@@ -23,6 +23,17 @@ int attribute(cudaDeviceAttr which, int index) {
   return value;
 }
 
+int version_of(void* library, const char* function) {
+  if (library == nullptr) return 0;
+  return static_cast<int>(reinterpret_cast<size_t (*)()>(find_symbol(library, function))());
+}
+
+// Prefers a copy that the process holds.
+void* open_library(const char* soname) {
+  void* held = dlopen(soname, RTLD_NOW | RTLD_NOLOAD);
+  return held != nullptr ? held : dlopen(soname, RTLD_NOW);
+}
+
 [[noreturn]] void explain_absence(cudaError_t error) {
   cudaGetLastError();
   int driver = 0;
@@ -55,13 +66,13 @@ class Cuda final : public GpuBackend {
     std::snprintf(info.name, sizeof info.name, "%s", card.name);
     check(cudaDriverGetVersion(&info.driver_version), "ask the driver's version");
     check(cudaRuntimeGetVersion(&info.runtime_version), "ask the runtime's version");
-    if (void* library = cublaslt_library())
-      info.cublaslt_version =
-          static_cast<int>(reinterpret_cast<size_t (*)()>(dlsym(library, "cublasLtGetVersion"))());
+    info.cublaslt_version = version_of(cublaslt_library(), "cublasLtGetVersion");
+    info.cudnn_version = version_of(cudnn_library(), "cudnnGetVersion");
+    info.compiler_version = CUDART_VERSION;
     return info;
   }
 
-  int require_usable(int index) const override {
+  Card require_usable(int index) const override {
     require_present(index);
     const int major = attribute(cudaDevAttrComputeCapabilityMajor, index);
     const int minor = attribute(cudaDevAttrComputeCapabilityMinor, index);
@@ -69,7 +80,7 @@ class Cuda final : public GpuBackend {
       fail(HT_UNSUPPORTED, "cuda:", index, " (", describe(index).name,
            ") is too old: it has compute capability ", major, ".", minor,
            ", but halotile needs 8.0 (Ampere) or later; use another card, or the CPU");
-    return attribute(cudaDevAttrMultiProcessorCount, index);
+    return {10 * major + minor, attribute(cudaDevAttrMultiProcessorCount, index)};
   }
 
   void* allocate(ht_device device, size_t bytes) const override {
@@ -199,9 +210,15 @@ bool offer_planner(std::string_view op, GpuBackend::AnyFunction planner) {
   return true;
 }
 
-void* open_library(const char* soname) {
-  void* held = dlopen(soname, RTLD_NOW | RTLD_NOLOAD);
-  return held != nullptr ? held : dlopen(soname, RTLD_NOW);
+void* find_symbol(void* library, const char* name) {
+  void* symbol = dlsym(library, name);
+  if (symbol == nullptr) fail(HT_UNSUPPORTED, "NVIDIA's library lacks ", name, "; upgrade it");
+  return symbol;
+}
+
+void* cudnn_library() {
+  static void* const library = HT_HAS_CUDNN ? open_library("libcudnn.so.9") : nullptr;
+  return library;
 }
 
 void* cublaslt_library() {

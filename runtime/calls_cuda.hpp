@@ -28,9 +28,18 @@ inline cudaStream_t stream_of(const Gpu& gpu) { return static_cast<cudaStream_t>
 // Returns true, so that it can initialise a static.
 bool offer_planner(std::string_view op, GpuBackend::AnyFunction planner);
 
-// One of NVIDIA's libraries by its soname, preferring a copy that the process holds; or null.
-void* open_library(const char* soname);
-// Null if it is absent.
+// These are null if the library is absent.
 void* cublaslt_library();
+void* cudnn_library();
+
+void* find_symbol(void* library, const char* name);
+
+// Looks a function up once.
+#define HT_LIBRARY_FUNCTION(library, name)                                \
+  [] {                                                                    \
+    static auto* const function =                                         \
+        reinterpret_cast<decltype(name)*>(find_symbol(library(), #name)); \
+    return function;                                                      \
+  }()
 
 }  // namespace ht

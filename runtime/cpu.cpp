@@ -35,6 +35,8 @@ ht_cpu_isa default_isa() {
 
 }  // namespace
 
+const char* name_of(Isa isa) { return kIsaNames[static_cast<int>(isa)]; }
+
 Isa resolve_isa(ht_cpu_isa isa) {
   require_range("isa", isa, HT_ISA_BEST, HT_ISA_AVX512);
   if (isa == HT_ISA_BEST) isa = default_isa();

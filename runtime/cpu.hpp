@@ -12,6 +12,7 @@ enum class Isa : int32_t { portable = HT_ISA_PORTABLE, avx2 = HT_ISA_AVX2, avx51
 // Each applies the default of ht_stream_desc, and refuses what the machine cannot do.
 Isa resolve_isa(ht_cpu_isa isa);
 int resolve_threads(int threads);
+const char* name_of(Isa isa);
 
 class Team;
 

@@ -6,18 +6,26 @@
 
 #include "halotile/gpu.h"
 #include "runtime/fault.hpp"
+#include "runtime/tuning.hpp"
 
 namespace ht {
 
 constexpr const char* kNoDriver = "no NVIDIA driver is loaded; a GPU needs one";
 
-// What a GPU kernel is launched on.
-struct Gpu {
-  int index;
+constexpr int kHopper = 90;
+
+struct Card {
+  int capability;
   int multiprocessors;
+};
+
+// What a GPU kernel is launched on.
+struct Gpu : Card {
+  int index;
   void* stream;  // a cudaStream_t
   Fault* fault;  // in pinned memory
   bool tf32;
+  const Tuning* tuning;
 };
 
 // Each call throws an Error where CUDA fails. A Handle frees its object.
@@ -27,8 +35,8 @@ class GpuBackend {
 
   virtual int count() const = 0;
   virtual ht_gpu_info describe(int index) const = 0;
-  // Refuses a card that is missing or too old, and returns its multiprocessors.
-  virtual int require_usable(int index) const = 0;
+  // Refuses a card that is missing or too old.
+  virtual Card require_usable(int index) const = 0;
 
   virtual void* allocate(ht_device device, size_t bytes) const = 0;
   virtual void release(ht_device device, void* data) const = 0;

@@ -28,12 +28,16 @@ void GpuMarker::sync() const {
     if (fault->kind != Fault::kNone) fault->report();
 }
 
-GpuQueue::GpuQueue(const ht_stream_desc& desc)
+GpuQueue::GpuQueue(const ht_stream_desc& desc, const Tuning& tuning)
     : own_stream_(desc.cuda_stream == nullptr ? gpu_backend().make_stream(desc.device.index)
                                               : nullptr),
       fault_(make_fault(desc.device.index)),
-      gpu_{desc.device.index, gpu_backend().require_usable(desc.device.index),
-           own_stream_ ? own_stream_.get() : desc.cuda_stream, fault_.get(), desc.tf32 != 0},
+      gpu_{gpu_backend().require_usable(desc.device.index),
+           desc.device.index,
+           own_stream_ ? own_stream_.get() : desc.cuda_stream,
+           fault_.get(),
+           desc.tf32 != 0,
+           &tuning},
       faults_{fault_} {}
 
 GpuMarker GpuQueue::record() {

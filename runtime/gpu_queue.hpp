@@ -27,7 +27,7 @@ struct GpuGraph {
 
 class GpuQueue {
  public:
-  explicit GpuQueue(const ht_stream_desc& desc);
+  GpuQueue(const ht_stream_desc& desc, const Tuning& tuning);
 
   const Gpu& gpu() const { return gpu_; }
   GpuMarker record();

@@ -9,6 +9,7 @@
 
 #include "runtime/arithmetic.hpp"
 #include "runtime/memory.hpp"
+#include "runtime/tuning.hpp"
 
 namespace ht {
 
@@ -33,6 +34,13 @@ class Plan {
   void then(Plan next) {
     workspace_bytes_ = std::max(workspace_bytes_, next.workspace_bytes_);
     for (Step& step : next.steps_) steps_.push_back(std::move(step));
+    note(next.choices_);
+  }
+
+  // Only plans for a watched stream have any.
+  const std::vector<Choice>& choices() const { return choices_; }
+  void note(const std::vector<Choice>& more) {
+    choices_.insert(choices_.end(), more.begin(), more.end());
   }
 
   size_t workspace_bytes() const { return workspace_bytes_; }
@@ -45,6 +53,7 @@ class Plan {
  private:
   size_t workspace_bytes_ = 0;
   std::vector<Step> steps_;
+  std::vector<Choice> choices_;
 };
 
 // An array's place in a workspace, with one copy for each thread that asked for one.

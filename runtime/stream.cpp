@@ -216,7 +216,7 @@ void Marker::sync() const {
 
 Stream::Stream(const ht_stream_desc& desc) : desc_(with_defaults(desc)) {
   if (desc_.device.type == HT_DEVICE_CUDA) {
-    gpu_queue_ = std::make_unique<GpuQueue>(desc_);
+    gpu_queue_ = std::make_unique<GpuQueue>(desc_, tuning_);
     desc_.cuda_stream = gpu().stream;
   } else {
     team_ = std::make_unique<Team>(desc_.threads, desc_.run_in_parallel);

@@ -40,6 +40,8 @@ class Stream {
   Cpu cpu() const { return {static_cast<Isa>(desc_.isa), desc_.threads, team_.get()}; }
   bool is_gpu() const { return gpu_queue_ != nullptr; }
   const Gpu& gpu() const { return gpu_queue_->gpu(); }
+  Tuning& tuning() { return tuning_; }
+  const Tuning& tuning() const { return tuning_; }
   // Refuses a CPU stream.
   const GpuQueue& graphs() const;
 
@@ -58,6 +60,7 @@ class Stream {
 
  private:
   ht_stream_desc desc_;
+  Tuning tuning_;
   std::unique_ptr<Team> team_;
   std::unique_ptr<Queue> queue_;
   std::unique_ptr<GpuQueue> gpu_queue_;

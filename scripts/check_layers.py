@@ -10,7 +10,18 @@ INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
 
 # Each may use those before it. "halotile" is include/halotile.
 LIBRARY = ["halotile", "runtime", "kernels", "comm", "capi"]
-TRAINER = ["base", "files", "device", "data", "model", "diffusion", "doctor", "run", "main.cpp"]
+TRAINER = [
+    "base",
+    "files",
+    "device",
+    "data",
+    "model",
+    "diffusion",
+    "doctor",
+    "tune",
+    "run",
+    "main.cpp",
+]
 SIMULATOR = ["base", "ptx", "memory", "machine", "isa", "runtime", "main.cpp"]
 CLIENTS = ["train", "tests", "bench"]
 

@@ -40,7 +40,8 @@ class Step:
 
 
 def gtest(layer: str, tests: str = "*") -> list[str]:
-    return [f"build/bin/{layer}_tests", f"--gtest_filter={tests}/cuda", "--gtest_brief=1"]
+    on_gpu = ":".join(f"{each}/cuda*" for each in tests.split(":"))
+    return [f"build/bin/{layer}_tests", f"--gtest_filter={on_gpu}", "--gtest_brief=1"]
 
 
 def sanitizer(tool: str, seconds: int, tests: str) -> Step:
@@ -81,9 +82,10 @@ def steps() -> list[Step]:
         Step("Stream tests", 10, gtest("runtime")),
         Step("Group tests", 10, gtest("comm")),
         Step("Trainer tests", 60, [*pytest, "tests/train/test_cuda.py"]),
+        Step("Tuning tests", 60, [*pytest, "tests/train/test_tune.py"]),
         Step("A training step beside PyTorch", 60, [*bench, "gpu-step"]),
-        sanitizer("memcheck", 40, "*.Tiles*/cuda:*.Match*Fp64"),
-        sanitizer("racecheck", 25, "*.Tiles*/cuda:GroupNorm.MatchesFp64"),
+        sanitizer("memcheck", 40, "*.Tiles*:*.Match*Fp64"),
+        sanitizer("racecheck", 25, "*.Tiles*:GroupNorm.MatchesFp64"),
         sanitizer("synccheck", 10, "*.Tiles*"),
         Step(
             "Tensors of several gigabytes",

@@ -48,6 +48,18 @@ void add_sample_options(CLI::App& command, train::SampleOptions& options) {
     command.get_option(name)->transform(without_leading_zeros);
 }
 
+void add_tune_options(CLI::App& command, train::TuneOptions& options) {
+  command
+      .add_option("MODEL", options.model,
+                  "A training .yaml, or the log of any run with HALOTILE_LOG=kernels")
+      ->required();
+  command.add_option("OVERRIDES", options.overrides, "key=value, such as precision=bf16")
+      ->allow_extra_args();
+  command.add_option("-o,--out", options.out, "The tuning file to write")->capture_default_str();
+  command.add_flag("--no-vendor", options.no_vendor,
+                   "Leave out cuDNN, whose bits depend on the batch");
+}
+
 int run(int argc, char** argv) {
   CLI::App app("Train diffusion models, and sample from them.", "halotile");
   app.set_version_flag("--version", ht_version());
@@ -68,6 +80,10 @@ int run(int argc, char** argv) {
   CLI::App* sampling = app.add_subcommand("sample", "Make pictures with a trained model");
   add_sample_options(*sampling, options);
 
+  train::TuneOptions tune_options;
+  CLI::App* tuning = app.add_subcommand("tune", "Find this GPU's fastest kernels for a model");
+  add_tune_options(*tuning, tune_options);
+
   const CLI::App* doctor =
       app.add_subcommand("doctor", "List this machine's devices, and check every op on each");
 
@@ -76,8 +92,10 @@ int run(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kExitUsage;
   }
+  train::logs_kernels();  // refuses a wrong setting before any work
   if (training->parsed()) return train::train_command(config, overrides);
   if (sampling->parsed()) return train::sample_command(options);
+  if (tuning->parsed()) return train::tune_command(tune_options);
   if (doctor->parsed()) return train::doctor_command();
   train::print_line(app.help());
   return kExitUsage;

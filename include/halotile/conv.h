@@ -36,6 +36,10 @@ typedef struct ht_conv2d_desc {
    * takes a 3x3 kernel with strides, pads and groups of 1, and no band. */
   int32_t upsample;
   ht_activation input_activation; /* none or SiLU */
+  /* If not 0, a tuning may hand the call to cuDNN; see tuning.h. That is repeatable, but its bits
+   * depend on the batch and the rows, and it rounds before the biases and the residual are added.
+   * Ignored for a band, and for a 3D convolution. */
+  int32_t allow_vendor;
 } ht_conv2d_desc;
 
 /* The input rows, halo included, that y_rows output rows from desc->y_first_row on need.

@@ -17,6 +17,8 @@ typedef struct ht_gpu_info {
   uint64_t memory_bytes;
   int32_t driver_version, runtime_version; /* of CUDA; 13010 is 13.1 */
   int32_t cublaslt_version;                /* 130100 is 13.1.0; 0 if it is absent */
+  int32_t cudnn_version;                   /* 91900 is 9.19.0; 0 if it, or its header, was absent */
+  int32_t compiler_version;                /* of the CUDA that built the backend */
 } ht_gpu_info;
 
 /* Fills info, up to its struct_size. Works for a card that is too old, too. */

@@ -50,5 +50,6 @@
 #include "halotile/status.h"
 #include "halotile/stream.h"
 #include "halotile/tensor.h"
+#include "halotile/tuning.h"
 
 #endif

@@ -9,7 +9,6 @@ namespace ht::cuda {
 // The tuned kernels hold a whole head in a tile. They take half precision and at least one key.
 constexpr int kWidestResidentHead = 128;
 void attend_resident(Launcher& on, const Attention& op);
-// No mask, and not causal.
 void attend_resident_backward(Launcher& on, const AttentionBackward& op, const float2* statistics);
 
 // These stream the head in pieces, and take anything.

@@ -22,12 +22,9 @@ __global__ void __launch_bounds__(kThreads) attention_statistics(const Args a) {
   const int chunks = query < a.out.length ? a.out.chunks : 0;
   float delta = 0;
 #pragma unroll 2
-  for (int chunk = threadIdx.x % kTeam; chunk < chunks; chunk += kTeam) {
-    const auto out = Pack<T>::load(a.out.from(batch, head, query, chunk).first);
-    const auto dout = Pack<T>::load(a.dout.from(batch, head, query, chunk).first);
-#pragma unroll
-    for (int i = 0; i < out.kSize; ++i) delta = fmaf(out[i], dout[i], delta);
-  }
+  for (int chunk = threadIdx.x % kTeam; chunk < chunks; chunk += kTeam)
+    delta = add_dot<T>(delta, a.out.from(batch, head, query, chunk).first,
+                       a.dout.from(batch, head, query, chunk).first);
   delta = team_sum(delta, kTeam);
   if (chunks == 0 || threadIdx.x % kTeam != 0) return;
   // A query that sees no key gets weights of 0.

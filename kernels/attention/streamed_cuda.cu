@@ -154,13 +154,7 @@ void launch(Launcher& on, const Attention& op, Args args) {
 }  // namespace
 
 void attend_streamed(Launcher& on, const Attention& op) {
-  launch<true>(on, op,
-               {.own = {op.q},
-                .others = {op.k, {}, op.v},
-                .out = op.out,
-                .scoring = Scoring(op),
-                .lse = op.lse,
-                .out_scale = 1});
+  launch<true>(on, op, {{op.q}, {op.k, {}, op.v}, op.out, Scoring(op), op.lse, nullptr, 0, 1});
 }
 
 void attend_streamed_backward(Launcher& on, const AttentionBackward& op, const float2* statistics) {

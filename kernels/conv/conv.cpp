@@ -31,7 +31,9 @@ Plan plan_conv2d_forward(const ht_conv2d_forward_args& args, Operands& operands,
   require_same_shape(residual, y);
   require_same_dtype(residual, y);
   if (y.elements() == 0) return {};
-  return has_prologue(desc) ? plan_with_prologue(desc, x, op, stream) : plan_on(stream, op);
+  Plan plan = has_prologue(desc) ? plan_with_prologue(desc, x, op, stream) : plan_on(stream, op);
+  note_cpu_engine(plan, "conv2d_forward", op, stream);
+  return plan;
 }
 
 Plan plan_conv2d_backward(const ht_conv2d_backward_args& args, Operands& operands,
@@ -55,8 +57,10 @@ Plan plan_conv2d_backward(const ht_conv2d_backward_args& args, Operands& operand
   check_biases(dbias, dsample_bias, dy);
 
   const ConvGradients wanted{dx, dx_residual, dw, dbias, dsample_bias};
-  return has_prologue(desc) ? plan_gradients_with_prologue(desc, x, layer, wanted, stream)
-                            : plan_gradients(layer, wanted, stream);
+  Plan plan = has_prologue(desc) ? plan_gradients_with_prologue(desc, x, layer, wanted, stream)
+                                 : plan_gradients(layer, wanted, stream);
+  note_cpu_engine(plan, "conv2d_backward", layer, stream);
+  return plan;
 }
 
 }  // namespace ht

@@ -1,4 +1,4 @@
-// Stages a correlation's tensors, and picks its kernel.
+// Stages a correlation's tensors, and picks its sm_80 kernel.
 #include "kernels/conv/conv_cuda.hpp"
 
 namespace ht::cuda {
@@ -7,9 +7,17 @@ namespace {
 // [G,1,R,S,1] as [1,1,R,S,G].
 View channels_last(const View& w) { return w.transposed(0, 4); }
 
-void run(Launcher& on, const Correlation& op) { correlate(on, op); }
+}  // namespace
 
-void run(Launcher& on, const WeightGradient& op) {
+void require_narrow_extents(const Correlation& op) {
+  narrow(op.x.shape[1], "x's height");
+  narrow(op.x.shape[2], "x's width");
+  narrow(op.y.shape[0] * op.y.shape[1] * op.y.shape[2], "the output's pixel count");
+  narrow(std::abs(op.pad_top) + op.y.shape[1] * op.stride_h + op.taps_h(), "the padded height");
+  narrow(std::abs(op.pad_left) + op.y.shape[2] * op.stride_w + op.taps_w(), "the padded width");
+}
+
+void sum_weight_gradient(Launcher& on, const Correlation& op) {
   if (op.engine != ConvEngine::depthwise) return add_slabs(on, sum_slabs(on, op), op.w);
   Staged staged{op};
   staged.x = readable(on, by_groups(op.x, 1));
@@ -17,11 +25,6 @@ void run(Launcher& on, const WeightGradient& op) {
   const auto sum = suits_depthwise_tiles(staged) ? sum_depthwise_tiles : sum_depthwise_slabs;
   add_slabs(on, sum(on, staged), channels_last(op.w));
 }
-
-HT_RUN_ON_GPU(Correlation);
-HT_RUN_ON_GPU(WeightGradient);
-
-}  // namespace
 
 View by_groups(View view, int64_t groups) {
   if (!view) return view;

@@ -26,19 +26,18 @@ struct Window {
 
   explicit Window(const Staged& op)
       : x(op.x),
-        height(narrow(op.x.shape[1], "x's height")),
-        width(narrow(op.x.shape[2], "x's width")),
+        height(op.x.shape[1]),
+        width(op.x.shape[2]),
         taps_h(op.taps_h()),
         taps_w(op.taps_w()),
         stride_h(op.stride_h),
         stride_w(op.stride_w),
         pad_top(op.pad_top),
         pad_left(op.pad_left),
-        pixels(narrow(op.pixels(), "the output's pixel count")),
+        pixels(op.pixels()),
         rows(op.y.shape[1]),
         columns(op.y.shape[2]) {
-    narrow(std::abs(op.pad_top) + op.y.shape[1] * op.stride_h + op.taps_h(), "the padded height");
-    narrow(std::abs(op.pad_left) + op.y.shape[2] * op.stride_w + op.taps_w(), "the padded width");
+    require_narrow_extents(op);
   }
 
   HT_DEVICE Pixel output(uint32_t index) const {

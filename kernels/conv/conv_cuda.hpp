@@ -12,7 +12,12 @@ struct Staged : Correlation {
   int64_t pixels() const { return y.shape[0] * y.shape[1] * y.shape[2]; }
 };
 
+// Kernels count rows, columns and pixels in 32 bits.
+void require_narrow_extents(const Correlation& op);
+
+// These two stage their tensors, and take any layer.
 void correlate(Launcher& on, const Correlation& op);
+void sum_weight_gradient(Launcher& on, const Correlation& op);
 
 bool suits_patches(const Staged& op);
 void correlate_patches(Launcher& on, const Staged& op);

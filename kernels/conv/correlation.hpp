@@ -20,6 +20,7 @@ struct Correlation {
   int64_t stride_h = 1, stride_w = 1;
   int64_t pad_top = 0, pad_left = 0;
   int64_t first_row = 0;  // of y, in the whole output
+  bool allows_vendor = false;
 
   int64_t groups() const { return w.shape[0]; }
   int64_t outputs() const { return w.shape[1]; }  // a group
@@ -30,6 +31,20 @@ struct Correlation {
 
 // Here y is given, and w is the result.
 struct WeightGradient : Correlation {};
+
+// Here y is given, and x is the result, to which the biases and the residual are added.
+struct InputGradient : Correlation {
+  // The correlations of stride 1 that make it up.
+  std::vector<Correlation> phases() const;
+};
+
+// Only for Hopper. The batch is one video's frames, and w's first dimension counts frame taps:
+// y[n] = sum over d of the correlation of x[n + d - pad_front] with w[d].
+struct FrameCorrelation : Correlation {
+  int64_t pad_front = 0;
+};
+// With fewer channels or filters, most of a Hopper tile's work would be on zeros.
+constexpr int64_t kFewestHopperChannels = 48;
 
 Plan plan_direct(const Correlation& op, Cpu cpu);
 Plan plan_direct_weight_gradient(const Correlation& op, Cpu cpu);
@@ -46,6 +61,12 @@ Plan plan_winograd_weight_gradient(const Correlation& op, Cpu cpu);
 inline Plan plan_on_cpu(const Correlation& op, Cpu cpu) {
   constexpr std::array kByEngine{plan_direct, plan_depthwise, plan_winograd};
   return kByEngine[static_cast<int>(op.engine)](op, cpu);
+}
+
+inline Plan plan_on_cpu(const InputGradient& op, Cpu cpu) {
+  Plan plan;
+  for (const Correlation& phase : op.phases()) plan.then(plan_on_cpu(phase, cpu));
+  return plan;
 }
 
 inline Plan plan_on_cpu(const WeightGradient& op, Cpu cpu) {

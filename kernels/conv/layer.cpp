@@ -83,19 +83,6 @@ View by_group(const View& w, int64_t groups) {
   return view;
 }
 
-// Keeps, along one image dimension, the input positions `phase`, `phase` + stride and so on. Only
-// every stride-th tap touches those, so their gradient is a correlation of stride 1 with these
-// taps reversed, and no time goes into the zeros that a dilated dy would hold.
-void keep_phase(Correlation& op, int dim, int64_t phase, int64_t stride, int64_t& pad) {
-  const int64_t first_tap = ((phase + pad) % stride + stride) % stride;
-  const int64_t taps = divide_up(std::max<int64_t>(op.w.shape[dim + 1] - first_tap, 0), stride);
-  const int64_t positions = divide_up(op.y.shape[dim] - phase, stride);
-  op.w = op.w.sliced(dim + 1, first_tap + (taps - 1) * stride, taps, -stride);
-  op.y = op.y.sliced(dim, phase, positions, stride);
-  op.residual = op.residual.sliced(dim, phase, positions, stride);
-  pad = taps - 1 - (phase + pad - first_tap) / stride;
-}
-
 }  // namespace
 
 ht_conv2d_desc read_conv_desc(const ht_conv2d_desc* given) {
@@ -151,29 +138,27 @@ Correlation check_layer(const ht_conv2d_desc& desc, const View& x, const View& w
           .stride_w = desc.stride_w,
           .pad_top = desc.pad_top + desc.x_first_row - desc.y_first_row * desc.stride_h,
           .pad_left = desc.pad_left,
-          .first_row = desc.y_first_row};
+          .first_row = desc.y_first_row,
+          .allows_vendor = desc.allow_vendor != 0 && !is_band};
 }
 
 Plan plan_input_gradient(const Correlation& forward, const View& dx, const View& residual,
                          const Stream& stream) {
-  Plan plan;
-  for (int64_t h = 0; h < std::min(forward.stride_h, dx.shape[1]); ++h) {
-    for (int64_t w = 0; w < std::min(forward.stride_w, dx.shape[2]); ++w) {
-      Correlation op{.engine = forward.engine,
-                     .x = forward.y,
-                     .w = forward.w.transposed(1, 4),
-                     .y = dx,
-                     .bias = forward.bias,
-                     .sample_bias = forward.sample_bias,
-                     .residual = residual,
-                     .pad_top = forward.pad_top,
-                     .pad_left = forward.pad_left};
-      keep_phase(op, 1, h, forward.stride_h, op.pad_top);
-      keep_phase(op, 2, w, forward.stride_w, op.pad_left);
-      plan.then(plan_on(stream, op));
-    }
-  }
-  return plan;
+  InputGradient op{forward};
+  op.x = dx;
+  op.residual = residual;
+  return plan_on(stream, op);
+}
+
+void note_cpu_engine(Plan& plan, const char* op, const Correlation& layer, const Stream& stream) {
+  if (stream.is_gpu() || !stream.tuning().is_watched()) return;
+  constexpr const char* kEngines[][2] = {
+      {"direct", "Winograd needs 3x3 of stride 1, one group, and enough channels and rows"},
+      {"depthwise", "each group has one channel"},
+      {"winograd", "it takes fewer products"}};
+  const auto [name, reason] = kEngines[static_cast<int>(layer.engine)];
+  const std::string kernel = concat(name_of(stream.cpu().isa), "-", name);
+  plan.note({{op, concat("x=", layer.x.dims(), " y=", layer.y.dims()), kernel, reason, kernel}});
 }
 
 Plan plan_gradients(const Correlation& layer, const ConvGradients& wanted, const Stream& stream) {

@@ -24,4 +24,7 @@ Plan plan_gradients(const Correlation& layer, const ConvGradients& wanted, const
 Plan plan_input_gradient(const Correlation& layer, const View& dx, const View& residual,
                          const Stream& stream);
 
+// Tells a CPU stream's watcher which engine the layer takes, and why.
+void note_cpu_engine(Plan& plan, const char* op, const Correlation& layer, const Stream& stream);
+
 }  // namespace ht

@@ -42,7 +42,8 @@ Correlation transposed(const Correlation& layer, const View& x, const View& four
           .stride_h = 2,
           .stride_w = 2,
           .pad_top = 1,
-          .pad_left = 1};
+          .pad_left = 1,
+          .allows_vendor = layer.allows_vendor};
 }
 
 Correlation folded(Composition& plan, const Correlation& layer, const View& x) {

@@ -103,6 +103,15 @@ struct alignas(kVectorBytes) Pack {
   }
 };
 
+// sum plus the dot product of two packs.
+template <class T>
+HT_DEVICE float add_dot(float sum, const std::byte* left, const std::byte* right) {
+  const auto a = Pack<T>::load(left), b = Pack<T>::load(right);
+#pragma unroll
+  for (int i = 0; i < a.kSize; ++i) sum = fmaf(a[i], b[i], sum);
+  return sum;
+}
+
 // Moves kWidth consecutive elements of a tensor whose dtype and stride are known only at run time.
 // That costs branches which the whole grid takes alike, and which a kernel bound by memory hides.
 // kWidth is 4, or 8 if the dtype is half.

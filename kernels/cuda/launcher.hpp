@@ -29,7 +29,15 @@ class Launcher {
     return reinterpret_cast<Element*>(reserve_bytes(count * sizeof(Element)));
   }
   View scratch(DType dtype, Shape shape);
+  // What `body` reserves is handed out again afterwards.
+  template <class Body>
+  void in_scope(const Body& body) {
+    const size_t before = used_;
+    body();
+    used_ = before;
+  }
   void clear(const View& dense) const;
+  void note(Choice choice);
 
   // All grids have one axis, since the others stop at 65535.
   template <class Args>
@@ -49,7 +57,8 @@ class Launcher {
   const Gpu& gpu_;
   std::byte* workspace_;
   bool rehearses_;
-  size_t used_ = 0;
+  size_t used_ = 0, most_used_ = 0;
+  std::vector<Choice> choices_;
 };
 
 // Whether each run of `bytes` along the last dimension can be moved by one instruction.

@@ -13,18 +13,26 @@ Plan Launcher::plan(const Gpu& gpu, std::function<void(Launcher&)> op) {
   alignas(kScratchAlignment) static std::byte nowhere;
   Launcher rehearsal(gpu, &nowhere, true);
   op(rehearsal);
-  const size_t bytes = rehearsal.used_ == 0 ? 0 : rehearsal.used_ + kScratchAlignment - kAlignment;
-  return {bytes, [gpu, op = std::move(op)](std::byte* workspace) {
-            const OnGpu current(gpu.index);
-            const size_t skipped = -reinterpret_cast<uintptr_t>(workspace) % kScratchAlignment;
-            Launcher launcher(gpu, workspace + skipped, false);
-            op(launcher);
-          }};
+  const size_t bytes =
+      rehearsal.most_used_ == 0 ? 0 : rehearsal.most_used_ + kScratchAlignment - kAlignment;
+  Plan plan{bytes, [gpu, op = std::move(op)](std::byte* workspace) {
+              const OnGpu current(gpu.index);
+              const size_t skipped = -reinterpret_cast<uintptr_t>(workspace) % kScratchAlignment;
+              Launcher launcher(gpu, workspace + skipped, false);
+              op(launcher);
+            }};
+  plan.note(rehearsal.choices_);
+  return plan;
+}
+
+void Launcher::note(Choice choice) {
+  if (rehearses_ && gpu_.tuning->is_watched()) choices_.push_back(std::move(choice));
 }
 
 std::byte* Launcher::reserve_bytes(size_t bytes) {
   std::byte* start = workspace_ + used_;
   used_ += round_up(static_cast<int64_t>(bytes), kScratchAlignment);
+  most_used_ = std::max(most_used_, used_);
   return start;
 }
 
@@ -47,7 +55,8 @@ void Launcher::launch_any(const void* kernel, int64_t blocks, int threads, const
          INT32_MAX, "; split the batch");
   if (rehearses_ || blocks == 0) return;
   if (shared_bytes > kSharedWithoutAsking)
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedLimit),
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               std::max(shared_bytes, kSharedLimit)),
           "give a kernel its shared memory");
   void* parameters[] = {const_cast<void*>(args)};
   check(cudaLaunchKernel(kernel, dim3(blocks), dim3(threads), parameters, shared_bytes,

@@ -5,13 +5,6 @@ namespace {
 
 int64_t channels_of(const View& view) { return view.shape[view.rank - 1]; }
 
-bool is_ready(const View& view, Need need) {
-  if (!view) return true;
-  const auto is_negative = [](int64_t stride) { return stride < 0; };
-  return has_aligned_rows(view) && channels_of(view) % kChannelMultiple == 0 &&
-         std::ranges::none_of(view.strides, is_negative) && (need == Need::rows || view.is_dense());
-}
-
 View padded_scratch(Launcher& on, View view) {
   view.shape[view.rank - 1] = round_up(channels_of(view), kChannelMultiple);
   return on.scratch(view.dtype, view.dims());
@@ -22,6 +15,13 @@ View unpadded(const View& staged, const View& view) {
 }
 
 }  // namespace
+
+bool is_ready(const View& view, Need need) {
+  if (!view) return true;
+  const auto is_negative = [](int64_t stride) { return stride < 0; };
+  return has_aligned_rows(view) && channels_of(view) % kChannelMultiple == 0 &&
+         std::ranges::none_of(view.strides, is_negative) && (need == Need::rows || view.is_dense());
+}
 
 View readable(Launcher& on, const View& view, Need need) {
   if (is_ready(view, need)) return view;

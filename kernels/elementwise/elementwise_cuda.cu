@@ -206,6 +206,6 @@ HT_RUN_ON_GPU(Elementwise);
 
 }  // namespace
 
-void copy(Launcher& on, const View& x, const View& y) { run(on, {Formula::copy, {x}, y}); }
+void map(Launcher& on, const Elementwise& op) { run(on, op); }
 
 }  // namespace ht::cuda

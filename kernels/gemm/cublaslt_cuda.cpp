@@ -2,7 +2,6 @@
 #include "kernels/gemm/cublaslt_cuda.hpp"
 
 #include <cublasLt.h>
-#include <dlfcn.h>
 
 #include <map>
 #include <mutex>
@@ -14,19 +13,7 @@ namespace {
 
 constexpr size_t kWorkspaceBytes = 32 << 20;  // what NVIDIA asks for on Hopper
 
-template <class Function>
-Function* find(const char* name) {
-  void* symbol = dlsym(cublaslt_library(), name);
-  if (symbol == nullptr) fail(HT_UNSUPPORTED, "this cuBLASLt lacks ", name, "; upgrade it");
-  return reinterpret_cast<Function*>(symbol);
-}
-
-// Looks a function up once.
-#define LT(name)                                                                    \
-  [] {                                                                              \
-    static auto* const function = find<decltype(cublasLt##name)>("cublasLt" #name); \
-    return function;                                                                \
-  }()
+#define LT(name) HT_LIBRARY_FUNCTION(cublaslt_library, cublasLt##name)
 
 void require(cublasStatus_t status, const char* action) {
   if (status != CUBLAS_STATUS_SUCCESS)

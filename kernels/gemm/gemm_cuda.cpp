@@ -11,8 +11,14 @@ View as_filters(const View& matrix) { return matrix.widened(1).widened(1).widene
 void run(Launcher& on, const Gemm& op) {
   if (op.c.elements() == 0) return;
   const int64_t depth = op.a.shape[1];
-  if (op.prefers_vendor && depth > 0 && cublaslt_library() != nullptr)
+  if (op.prefers_vendor && depth > 0 && cublaslt_library() != nullptr) {
+    if (on.gpu().tuning->is_watched())
+      on.note({"gemm", "", "cublaslt", "the call prefers it", "cublaslt"});
     return multiply_with_cublaslt(on, op);
+  }
+  if (on.gpu().tuning->is_watched())
+    on.note({"gemm", "", "sm80",
+             op.prefers_vendor && depth > 0 ? "cuBLASLt is absent" : "the default", "sm80"});
 
   // Past this depth, one running sum would lose more than an fp32 result may.
   constexpr int64_t kLongSum = 2048;

@@ -23,9 +23,9 @@ def test_every_step_that_needs_no_hardware_passes(tmp_path):
     assert subprocess.run(old_card, check=False).returncode == 1
     assert "is too old" in report.read_text()
 
-    command = [GPUSIM, "--arch=sm_80", sys.executable, script, "--minutes=60", "--report", report]
+    command = [GPUSIM, "--arch=sm_90a", sys.executable, script, "--minutes=60", "--report", report]
     done = subprocess.run(command, check=False, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     text = report.read_text()
-    assert text.count("\nOutcome: passed") == 7 and text.count("\nOutcome: skipped") == 6
+    assert text.count("\nOutcome: passed") == 8 and text.count("\nOutcome: skipped") == 6
     assert "x a copy" in text and "PyTorch eager, NHWC" in text

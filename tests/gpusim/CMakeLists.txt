@@ -5,6 +5,9 @@ find_package(nlohmann_json REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS
   base/*.cpp ptx/*.cpp memory/*.cpp machine/*.cpp isa/*.cpp runtime/*.cpp)
+if(NOT CUDNN_INCLUDE_DIR)
+  list(FILTER sources EXCLUDE REGEX "/cudnn[a-z_]*\\.cpp$")
+endif()
 
 # Each call in CUDA's header gets a weak definition, which says that the simulator lacks it.
 file(STRINGS ${CUDA_INCLUDE_DIR}/cuda_runtime_api.h declarations REGEX "CUDARTAPI cuda[A-Za-z0-9_]+\\(")
@@ -17,6 +20,9 @@ file(CONFIGURE OUTPUT cuda_calls.inc CONTENT "${calls}\n")
 add_library(gpusim_runtime SHARED ${sources})
 target_include_directories(gpusim_runtime PRIVATE ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(gpusim_runtime SYSTEM PRIVATE ${CUDA_INCLUDE_DIR} ${CUBLASLT_INCLUDE_DIR})
+if(CUDNN_INCLUDE_DIR)
+  target_include_directories(gpusim_runtime SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR})
+endif()
 target_link_libraries(gpusim_runtime PRIVATE nlohmann_json::nlohmann_json)
 # Lane arithmetic wraps, as a GPU's does, and is left to the vectoriser.
 target_compile_options(gpusim_runtime PRIVATE
@@ -32,6 +38,7 @@ set_target_properties(gpusim_runtime PROPERTIES
 add_custom_command(TARGET gpusim_runtime POST_BUILD
   COMMAND ${CMAKE_COMMAND} -E create_symlink libcudart.so.13 lib/gpusim/libcuda.so.1
   COMMAND ${CMAKE_COMMAND} -E create_symlink libcudart.so.13 lib/gpusim/libcublasLt.so.13
+  COMMAND ${CMAKE_COMMAND} -E create_symlink libcudart.so.13 lib/gpusim/libcudnn.so.9
   WORKING_DIRECTORY ${PROJECT_BINARY_DIR})
 
 add_executable(gpusim main.cpp)

@@ -1,22 +1,10 @@
-#include "tests/support/attention.hpp"
-
 #include <algorithm>
 #include <cmath>
 
-#include "tests/kernels/attention_reference.hpp"
-#include "tests/kernels/promises.hpp"
+#include "tests/kernels/attention_runner.hpp"
 
 namespace ht::test {
 namespace {
-
-// dq and dk are rounded themselves, and are worked out from the rounded output.
-constexpr double kRoundings = 2;
-
-struct AttentionCase {
-  const char* name;
-  int64_t batch, heads, queries, keys, dim, value_dim;
-  ht_attention_desc desc;
-};
 
 constexpr AttentionCase kCases[] = {
     {"whole_blocks", 1, 2, 128, 128, 64, 64},
@@ -38,36 +26,11 @@ constexpr AttentionCase kCases[] = {
     {"no_keys", 1, 2, 5, 0, 8, 8},
 };
 
-AttentionInputs make_inputs(const AttentionCase& c, ht_dtype dtype) {
-  Random random(c.name);
-  return {sized(c.desc), random.normal({c.batch, c.heads, c.queries, c.dim}, dtype),
-          random.normal({c.batch, c.heads, c.keys, c.dim}, dtype),
-          random.normal({c.batch, c.heads, c.keys, c.value_dim}, dtype),
-          random.normal({c.batch, c.heads, c.queries, c.value_dim}, dtype)};
-}
-
-// Hides about one score in six. True is spelled in several ways.
-Array random_mask(const Shape& shape, ht_dtype dtype, Random& random) {
-  return random.normal(shape, HT_FLOAT32)
-      .mapped([dtype](double value) {
-        if (dtype == HT_BOOL) return value < -1 ? 0 : value < 0 ? 1.0 : value < 1 ? 2.0 : 255.0;
-        return value < -1 ? -HUGE_VAL : value;
-      })
-      .rounded(dtype);
-}
-
-Results run(const AttentionInputs& in, const Stream& stream, Layouts layouts = {}) {
-  const AttentionTensors tensors{Tensor(in.q, layouts.next()), Tensor(in.k, layouts.next()),
-                                 Tensor(in.v, layouts.next()), Tensor(in.dout, layouts.next()),
-                                 Tensor(in.mask, layouts.next())};
-  return run_attention(&in.desc, tensors, stream, layouts);
-}
-
 class Attention : public BackendTest {
  protected:
   Results expect_matches_fp64(const AttentionInputs& in, Layouts layouts = {}) {
     Results actual = run(in, stream, layouts);
-    expect_close(actual, reference_attention(in), kRoundings);
+    expect_close(actual, reference_attention(in), kAttentionRoundings);
     return actual;
   }
 
@@ -86,7 +49,7 @@ class Attention : public BackendTest {
         {"causal", 1, 1, 70, 290, dim, dim, {.causal = 1, .causal_offset = 240}});
   }
 };
-HT_ON_EACH_BACKEND(Attention);
+HT_ON_EACH_BACKEND_AND_HOPPER(Attention);
 
 TEST_P(Attention, MatchesFp64) {
   for (const AttentionCase& c : kCases) {
@@ -113,6 +76,31 @@ TEST_P(Attention, TilesOfMaskedKeys) {
     in.mask = random_mask({in.k.shape[2]}, HT_BFLOAT16, random);
     expect_matches_fp64(in);
   }
+}
+
+// A kernel that does without a running maximum must then redo a block, in either order of blocks.
+TEST_P(Attention, LaterKeysOutweighEarlierOnes) {
+  for (const int64_t dim : {64, 128, 256})
+    for_each_float([&](ht_dtype dtype) {
+      AttentionInputs in = make_inputs({"peak", 1, 1, 20, 330, dim, dim}, dtype);
+      for (int64_t i = 0; i < dim; ++i) in.k(0, 0, 165, i) = 8 * in.q(0, 0, 3, i);
+      const Results actual = run(in, stream), expected = reference_attention(in);
+      expect_close(actual, {{"out", expected.at("out")}, {"lse", expected.at("lse")}},
+                   kAttentionRoundings);
+    });
+}
+
+TEST_P(Attention, PaddedKeysMayFillWholeBlocks) {
+  for (const int64_t dim : {64, 112})
+    for (const double hidden : {-HUGE_VAL, -10000.0, -3.4e38}) {
+      AttentionInputs in = make_inputs({"padded", 3, 1, 20, 300, dim, dim}, HT_FLOAT16);
+      in.mask = Array({3, 1, 1, 300}, hidden);
+      for (int64_t key = 0; key < 30; ++key)
+        in.mask(0, 0, 0, key) = in.mask(1, 0, 0, 299 - key) = 0;
+      if (hidden != -HUGE_VAL) in.mask(2, 0, 0, 150) = in.mask(2, 0, 0, 151) = 0;
+      in.mask = in.mask.rounded(HT_FLOAT32);
+      expect_matches_fp64(in);
+    }
 }
 
 TEST_P(Attention, TilesOfAWideHead) {
@@ -295,10 +283,10 @@ TEST_P(Attention, A3MoreSamplesOrHeadsThanAGridAxisHolds) {
   static const Results expected = reference_attention(in);
   AttentionTensors tensors{Tensor(in.q), Tensor(in.k), Tensor(in.v), Tensor(in.dout)};
   const Results by_sample = run_attention(nullptr, tensors, stream);
-  expect_close(by_sample, expected, kRoundings);
+  expect_close(by_sample, expected, kAttentionRoundings);
   for (const auto& [name, values] : expected)
     EXPECT_TRUE(is_close(by_sample.at(name).sliced(0, 65535, 1), values.sliced(0, 65535, 1),
-                         tolerance(HT_FLOAT16, kRoundings)))
+                         tolerance(HT_FLOAT16, kAttentionRoundings)))
         << name;
 
   for (Tensor* tensor : {&tensors.q, &tensors.k, &tensors.v, &tensors.dout})

@@ -54,11 +54,12 @@ class ConvBands : public BackendTest {
     expect_close(total, expected);
   }
 };
-HT_ON_EACH_BACKEND(ConvBands);
+HT_ON_EACH_BACKEND_AND_HOPPER(ConvBands);
 
 TEST_P(ConvBands, EqualTheWholeForVaeLayers) {
   for (const ConvCase& c : {ConvCase{"winograd", {1, 37, 9, 32}, {24, 3, 3}, {1, 1, 1, 1}},
                             {"downsample", {1, 38, 10, 16}, {16, 3, 3}, {0, 1, 0, 1}, {2, 2}},
+                            {"96_filters", {1, 19, 9, 40}, {72, 3, 3}, {1, 1, 1, 1}},
                             {"pointwise", {2, 19, 5, 24}, {16, 1, 1}},
                             {"rgb_output", {1, 21, 70, 16}, {3, 3, 3}, {1, 1, 1, 1}},
                             {"depthwise", {1, 23, 6, 20}, {20, 5, 5}, {2, 2, 2, 2}, {}, 20}})

@@ -59,7 +59,7 @@ class Conv : public BackendTest {
     expect_close(run_conv(in, stream), reference_conv(in));
   }
 };
-HT_ON_EACH_BACKEND(Conv);
+HT_ON_EACH_BACKEND_AND_HOPPER(Conv);
 
 TEST_P(Conv, MatchesFp64) {
   for (const ConvCase& c : kCases)

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "tests/kernels/conv_runner.hpp"
+#include "tests/support/kernel_log.hpp"
 
 namespace ht::test {
 namespace {
@@ -19,7 +20,8 @@ void for_each_doubled(const Shape& large, const Visit& visit) {
   }
 }
 
-HT_BACKEND_SUITE(ConvPrologue);
+using ConvPrologue = BackendTest;
+HT_ON_EACH_BACKEND_AND_HOPPER(ConvPrologue);
 
 TEST_P(ConvPrologue, UpsamplingMatchesFp64) {
   for_each_seed(50, [&](Random& random) {
@@ -152,18 +154,49 @@ TEST_P(Conv3d, MatchesFp64ForRandomLayersAndLayouts) {
   });
 }
 
-TEST_P(Conv3d, ChunksOfFramesEqualTheWholeBitForBit) {
+Video expect_chunks_equal_the_whole(const ConvCase& c, const Stream& stream) {
   Random random(1);
-  const Video whole = make_video({"causal", {1, 6, 9, 16}, {16, 3, 3}, {1, 1, 1, 1}}, 6, 3,
-                                 {0, 1, 2}, HT_BFLOAT16, random);
-  Video later = whole;
+  Video whole = make_video(c, 6, 3, {0, 1, 2}, HT_BFLOAT16, random), later = whole;
   later.desc.pad_front = 0;
   later.x = whole.x.sliced(1, 2, 4);
   later.dy = whole.dy.sliced(1, 4, 2);
   EXPECT_TRUE(
       has_same_bits(run(later, stream).at("y"), run(whole, stream).at("y").sliced(1, 4, 2)));
+  return whole;
+}
+
+TEST_P(Conv3d, ChunksOfFramesEqualTheWholeBitForBit) {
+  const Video whole =
+      expect_chunks_equal_the_whole({"causal", {1, 6, 9, 16}, {16, 3, 3}, {1, 1, 1, 1}}, stream);
   expect_bits_ignore_threads_and_layout(
       backend(), [&](const Stream& on, Layouts layouts) { return run(whole, on, layouts); });
+}
+
+using HopperConv3d = BackendTest;
+HT_ON_HOPPER(HopperConv3d);
+
+TEST_P(HopperConv3d, FramesReadInPlaceMatchFp64) {
+  for_each_seed(30, [&](Random& random) {
+    const int32_t taps = random.between(1, 3), front = random.between(0, taps),
+                  pad = random.between(0, 3);
+    const ConvCase c{"video",
+                     {random.between(1, 2), random.between(3, 10), random.between(3, 10),
+                      random.between(48, 70)},
+                     {random.between(48, 70), 3, 3},
+                     {pad, 1, 1, pad}};
+    const Video in = make_video(c, std::max(taps - front, 1) + random.between(0, 3), taps,
+                                {0, 1, front, random.between(0, 1)},
+                                random.coin() ? HT_BFLOAT16 : HT_FLOAT16, random);
+    const KernelLog log(stream);
+    expect_close(run(in, stream, random.coin() ? mixed_layouts(random) : Layouts()), reference(in));
+    EXPECT_TRUE(log.entries.at(0).problem.starts_with("conv_frames"));
+  });
+}
+
+TEST_P(HopperConv3d, ChunksOfFramesEqualTheWholeBitForBit) {
+  for (const int64_t channels : {48, 96})
+    expect_chunks_equal_the_whole({"causal", {1, 6, 9, channels}, {channels, 3, 3}, {1, 1, 1, 1}},
+                                  stream);
 }
 
 // So many frames that they are stacked in several runs.

@@ -6,11 +6,19 @@
 
 namespace ht::test {
 
-std::vector<Backend> backends() {
-  return {{"portable", {HT_DEVICE_CPU, 0}, HT_ISA_PORTABLE},
-          {"avx2", {HT_DEVICE_CPU, 0}, HT_ISA_AVX2},
-          {"avx512", {HT_DEVICE_CPU, 0}, HT_ISA_AVX512},
-          kCuda};
+std::vector<Backend> backends(bool with_hopper) {
+  std::vector<Backend> all{{"portable", {HT_DEVICE_CPU, 0}, HT_ISA_PORTABLE},
+                           {"avx2", {HT_DEVICE_CPU, 0}, HT_ISA_AVX2},
+                           {"avx512", {HT_DEVICE_CPU, 0}, HT_ISA_AVX512},
+                           kCuda};
+  if (with_hopper) all.push_back(kHopper);
+  return all;
+}
+
+ht_gpu_info describe_gpu() {
+  auto info = sized<ht_gpu_info>({});
+  check(ht_gpu_describe(kCuda.device.index, &info));
+  return info;
 }
 
 bool is_brief() { return std::getenv("HALOTILE_TEST_BRIEF") != nullptr; }
@@ -35,6 +43,8 @@ void BackendTest::SetUp() {
   // Under the simulator, a GPU is never rightly missing.
   ASSERT_TRUE(lack_.empty() || !is_simulated(backend().device)) << lack_;
   if (!lack_.empty()) GTEST_SKIP() << lack_;
+  if (backend().kernel != nullptr && describe_gpu().compute_capability != 90)
+    GTEST_SKIP() << "this GPU is not Hopper";
 }
 
 }  // namespace ht::test

@@ -12,15 +12,20 @@ struct Backend {
   const char* name;
   ht_device device;
   ht_cpu_isa isa;
+  const char* kernel;  // which takes all that it can
 
   bool is_gpu() const { return device.type == HT_DEVICE_CUDA; }
   Stream stream(int threads) const {
-    return Stream({.device = device, .threads = threads, .isa = isa});
+    Stream made({.device = device, .threads = threads, .isa = isa});
+    if (kernel != nullptr) check(ht_stream_prefer(made, nullptr, kernel));
+    return made;
   }
 };
 
 inline constexpr Backend kCuda{"cuda", {HT_DEVICE_CUDA, 0}};
-std::vector<Backend> backends();
+inline constexpr Backend kHopper{"cuda_sm90", kCuda.device, HT_ISA_BEST, "sm90"};
+std::vector<Backend> backends(bool with_hopper = false);
+ht_gpu_info describe_gpu();
 std::ostream& operator<<(std::ostream& out, const Backend& backend);
 
 // With $HALOTILE_TEST_BRIEF set, for the simulator and compute-sanitizer, property tests try fewer
@@ -45,18 +50,20 @@ class BackendTest : public testing::TestWithParam<Backend> {
 
 }  // namespace ht::test
 
-// Runs the TEST_Ps of a fixture derived from BackendTest once on each backend.
-#define HT_ON_EACH_BACKEND(Suite)                                            \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(ht::test::backends()), \
-                           testing::PrintToStringParamName())
+// Each runs the TEST_Ps of a fixture derived from BackendTest, once on each of some backends.
+#define HT_ON(Suite, values) \
+  INSTANTIATE_TEST_SUITE_P(, Suite, values, testing::PrintToStringParamName())
+#define HT_ON_EACH_BACKEND(Suite) HT_ON(Suite, testing::ValuesIn(ht::test::backends()))
+// Left to itself, Hopper would give most small cases to the sm_80 kernels.
+#define HT_ON_EACH_BACKEND_AND_HOPPER(Suite) \
+  HT_ON(Suite, testing::ValuesIn(ht::test::backends(true)))
+#define HT_ON_A_GPU(Suite) HT_ON(Suite, testing::Values(ht::test::kCuda))
+#define HT_ON_HOPPER(Suite) HT_ON(Suite, testing::Values(ht::test::kHopper))
 
-// The same, for a suite with no fixture of its own.
+// For suites with no fixture of their own.
 #define HT_BACKEND_SUITE(Suite)        \
   typedef ht::test::BackendTest Suite; \
   HT_ON_EACH_BACKEND(Suite)
-
-// For what only a GPU does.
-#define HT_GPU_SUITE(Suite)                                           \
-  typedef ht::test::BackendTest Suite;                                \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(ht::test::kCuda), \
-                           testing::PrintToStringParamName())
+#define HT_GPU_SUITE(Suite)            \
+  typedef ht::test::BackendTest Suite; \
+  HT_ON_A_GPU(Suite)

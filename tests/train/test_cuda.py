@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from simulator import GPUSIM, needs_programs
-from support import BUILD, WEIGHTS, Workspace, halotile
+from support import BUILD, TINY_MODEL, WEIGHTS, Workspace, halotile, write_pictures
 from test_against_diffusers import TOLERANCE, read_trace, relative_error
 from test_precision import HALVES, errors_against_fp64
 
@@ -21,9 +21,12 @@ without_gpu = pytest.mark.skipif(HAS_GPU, reason="it needs a machine with no GPU
 SHORT = {"steps": 3, "batch": 5, "save_every": 1, "keep_checkpoints": 3, "eval_samples": 2}
 SHORT |= {"sample_rows": 1, "sample_steps": 1, "guidance": 1}
 
+# Wide enough for Hopper's kernels.
+WIDE_MODEL = {"block_out_channels": [48, 48], "attention_head_dim": 24}
 
-def on_gpu(*options):
-    return () if HAS_GPU else (GPUSIM, "--arch", "sm_86", *options)
+
+def on_gpu(*options, arch="sm_86"):
+    return () if HAS_GPU else (GPUSIM, "--arch", arch, *options)
 
 
 def workspace(folder, data, *options, **settings):
@@ -66,6 +69,33 @@ def test_half_precision_errs_less_than_twice_pytorchs_autocast(tmp_path, data, p
     work = workspace(tmp_path, data, "--exact", microbatch=5, sample_rows=0, eval_samples=0)
     for ours, theirs in errors_against_fp64(work, precision):
         assert 1e-4 < ours < 2 * theirs
+
+
+@without_gpu
+def test_three_steps_on_hopper_follow_the_cpu_and_a_restart_changes_no_bit(tmp_path):
+    data = write_pictures(tmp_path / "data", shape=(18, 16))
+    model = TINY_MODEL | WIDE_MODEL | {"sample_size": [18, 16]}
+    model |= {"down_block_types": ["AttnDownBlock2D", "DownBlock2D"]}
+    settings = {"model": model, "batch": 1, "sample_rows": 0, "eval_samples": 1, "trace": True}
+    cpu = workspace(tmp_path / "cpu", data, device="cpu", **settings).train()
+    gpu = workspace(tmp_path / "gpu", data, precision="bf16", **settings)
+    gpu.under = on_gpu("--sms=3", arch="sm_90a")
+    gpu.train(env={"HALOTILE_LOG": "kernels"})
+    assert len(set(re.findall(r"halotile: (\w+) .* -> sm90 ", gpu.said))) == 5
+    for step in (1, 2, 3):
+        ours, theirs = (
+            torch.cat(
+                [
+                    each.flatten()
+                    for key, each in sorted(read_trace(work, step).items())
+                    if "gradient" in key
+                ]
+            )
+            for work in (gpu, cpu)
+        )
+        assert relative_error(ours, theirs) < 0.03
+    unbroken = gpu.results()
+    assert gpu.train(resume=2).results() == unbroken
 
 
 def test_a_resumed_run_equals_an_unbroken_one_in_any_stream_order(tmp_path, data):
@@ -134,8 +164,9 @@ def test_a_short_microbatch_takes_little_more_memory(tmp_path, data):
     assert "lower microbatch" in tight.refusal()
 
 
-def test_the_doctor_checks_every_op_on_the_gpu():
-    said = halotile("doctor", under=on_gpu())
+@pytest.mark.parametrize("arch", ["sm_90a"] if HAS_GPU else ["sm_86", "sm_90a"])
+def test_the_doctor_checks_every_op_on_the_gpu(arch):
+    said = halotile("doctor", under=on_gpu(arch=arch))
     assert re.search(r"cuda:0 .*cuBLASLt \d+\.\d+.*AdamW.*all checks passed", said, re.DOTALL)
 
 

@@ -25,6 +25,14 @@ void print_line(const std::string& line) {
   std::fputs(((on_terminal() ? kClearLine : "") + line + "\n").c_str(), stderr);
 }
 
+bool logs_kernels() {
+  const char* setting = std::getenv("HALOTILE_LOG");
+  if (setting == nullptr || *setting == '\0') return false;
+  if (std::string_view(setting) != "kernels")
+    fail("HALOTILE_LOG is '", setting, "', but must be kernels, or unset");
+  return true;
+}
+
 std::string fixed(double value, int decimals) {
   char text[64];
   std::snprintf(text, sizeof text, "%.*f", decimals, value);

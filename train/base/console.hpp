@@ -17,6 +17,9 @@ void say(const Parts&... parts) {
   print_line(concat(parts...));
 }
 
+// Whether $HALOTILE_LOG asks for a line a kernel.
+bool logs_kernels();
+
 std::string fixed(double value, int decimals);
 std::string duration_text(double seconds);  // as 1:05 or 2:01:05
 

@@ -2,7 +2,19 @@
 
 #include <algorithm>
 
+#include "train/base/console.hpp"
+
 namespace train {
+namespace {
+
+void log_if_asked(ht_stream* stream) {
+  const ht_kernel_watcher print = [](const ht_kernel_report* report, void*) {
+    print_line(report->line);
+  };
+  ht_stream_watch(stream, logs_kernels() ? print : nullptr, nullptr);
+}
+
+}  // namespace
 
 Device::Device(const Placement& placement)
     : placement_(placement),
@@ -15,7 +27,9 @@ Device::Device(const Placement& placement)
   ht_group* group = nullptr;
   check(ht_group_create(&desc, &group));
   group_.reset(group);
+  log_if_asked(stream());
   if (!is_gpu()) return;
+  placement.hardware.tuning.load_into(stream());
   upload_stream_ = make_stream();
   ht_event* event = nullptr;
   check(ht_event_create(&event));
@@ -113,5 +127,15 @@ void Device::trim() {
   sync();
   for (Pool* pool : {&own_scratch_.pool, &uploads_, &pinned_}) pool->free_idle();
 }
+
+Watch::Watch(const Device& device, Listener listener)
+    : stream_(device.stream()), listener_(std::move(listener)) {
+  const ht_kernel_watcher tell = [](const ht_kernel_report* report, void* self) {
+    static_cast<Watch*>(self)->listener_(*report);
+  };
+  check(ht_stream_watch(stream_, tell, this));
+}
+
+Watch::~Watch() { log_if_asked(stream_); }
 
 }  // namespace train

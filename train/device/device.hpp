@@ -1,6 +1,7 @@
 // One rank's hold on the library: its group, its stream, and memory for that stream.
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "train/base/purpose.hpp"
@@ -92,6 +93,20 @@ class Device {
   // Last, so that they drain before the memory goes.
   Stream upload_stream_{nullptr, ht_stream_destroy};
   Stream stream_;
+};
+
+// While it lasts, hears which kernel each op takes, in place of $HALOTILE_LOG.
+class Watch {
+ public:
+  using Listener = std::function<void(const ht_kernel_report&)>;
+  Watch(const Device& device, Listener listener);
+  ~Watch();
+  Watch(const Watch&) = delete;
+  Watch& operator=(const Watch&) = delete;
+
+ private:
+  ht_stream* stream_;
+  Listener listener_;
 };
 
 // Names a stretch of work for a profiler.

@@ -15,22 +15,23 @@ namespace {
 
 constexpr ht_device kFirstGpu{HT_DEVICE_CUDA, 0};
 
-ht_stream_desc settled(ht_stream_desc desc) {
+ht_stream_desc settled(ht_stream_desc desc, const TuningFile& tuning = {}) {
   ht_stream* stream = nullptr;
   check(ht_stream_create(&desc, &stream));
   const std::unique_ptr<ht_stream, decltype(&ht_stream_destroy)> owned(stream, ht_stream_destroy);
+  tuning.load_into(stream);
   check(ht_stream_describe(stream, &desc));
   return desc;
 }
 
 struct Probe {
   bool usable;
-  std::string text;  // the GPU's description, or why there is none
+  std::string text;  // the GPU's description, or why it cannot be used
 };
 
-Probe probe_gpu() {
+Probe probe_gpu(const TuningFile& tuning) {
   try {
-    settled(Hardware{.device = kFirstGpu}.stream_desc());
+    settled(Hardware{.device = kFirstGpu}.stream_desc(), tuning);
     return {true, describe_gpu(kFirstGpu.index)};
   } catch (const Error&) {
     return {false, last_reason()};
@@ -38,13 +39,13 @@ Probe probe_gpu() {
 }
 
 // CUDA does not work in the forked child of a process that has used it.
-Probe probe_gpu_in_child() {
+Probe probe_gpu_in_child(const TuningFile& tuning = {}) {
   std::signal(SIGCHLD, SIG_DFL);
   int ends[2];
   const pid_t child = pipe(ends) == 0 ? fork() : -1;
   if (child < 0) fail("could not start a process to look for a GPU: ", std::strerror(errno));
   if (child == 0) {
-    const auto [usable, text] = probe_gpu();
+    const auto [usable, text] = probe_gpu(tuning);
     _exit(write(ends[1], text.data(), text.size()) > 0 && usable ? 0 : 1);
   }
   close(ends[1]);
@@ -61,6 +62,10 @@ std::string counted(int count, const char* noun) {
 }
 
 }  // namespace
+
+void TuningFile::load_into(ht_stream* stream) const {
+  if (!path.empty()) check(ht_tuning_load(stream, text.data(), text.size()));
+}
 
 ht_stream_desc Hardware::stream_desc() const {
   auto desc =
@@ -91,11 +96,20 @@ HardwareChoice choose_hardware(const std::string& device, Hardware wanted) {
     if (usable) {
       if (wanted.ranks > 1)
         say("device auto picks the GPU, which takes 1 rank in place of ", wanted.ranks);
-      return {{.device = kFirstGpu, .tf32 = wanted.tf32, .vendor_gemm = wanted.vendor_gemm}, text};
+      if (!wanted.tuning.path.empty())
+        if (const Probe tuned = probe_gpu_in_child(wanted.tuning); !tuned.usable)
+          fail("cannot use ", wanted.tuning.path, ": ", tuned.text);
+      return {{.device = kFirstGpu,
+               .tf32 = wanted.tf32,
+               .vendor_gemm = wanted.vendor_gemm,
+               .tuning = wanted.tuning},
+              text};
     }
     if (device == "cuda") fail("device is cuda, but ", text);
     say("device auto picks the CPU, since ", text);
   }
+  if (!wanted.tuning.path.empty())
+    say("the CPU takes no tuning, so ", wanted.tuning.path, " is not used");
   if (wanted.tf32) say("the CPU has no tf32, so it computes in fp32");
   return {wanted, concat(counted(wanted.ranks, "rank"), " x ", describe_cpu(wanted))};
 }

@@ -4,8 +4,17 @@
 #include <string>
 
 #include "train/device/tensor.hpp"
+#include "train/files/file.hpp"
 
 namespace train {
+
+// Read once, so that all ranks load the same.
+struct TuningFile {
+  fs::path path;  // empty if there is none
+  std::string text;
+
+  void load_into(ht_stream* stream) const;
+};
 
 struct Hardware {
   ht_device device = kHost;
@@ -14,6 +23,7 @@ struct Hardware {
   ht_cpu_isa isa = HT_ISA_BEST;
   bool tf32 = false;
   bool vendor_gemm = true;
+  TuningFile tuning;
 
   bool is_gpu() const { return device.type == HT_DEVICE_CUDA; }
   ht_stream_desc stream_desc() const;

@@ -5,13 +5,16 @@
 namespace train {
 namespace {
 
-void attention(Trial& trial, int64_t keys, int64_t dim, bool masked) {
+enum class Hidden { none, keys, keys_and_future };
+
+void attention(Trial& trial, int64_t keys, int64_t dim, Hidden hidden) {
   const Shape of_queries{1, 2, 70, dim}, of_keys{1, 2, keys, dim};
   // Small scores keep the softmax wide, and so the gradients far from zero.
-  const auto desc = sized(ht_attention_desc{
-      .scale = 0.5F / static_cast<float>(dim), .causal = masked ? 1 : 0, .causal_offset = 9});
+  const auto desc = sized(ht_attention_desc{.scale = 0.5F / static_cast<float>(dim),
+                                            .causal = hidden == Hidden::keys_and_future ? 1 : 0,
+                                            .causal_offset = 9});
   const Tensor q = trial.input(of_queries), k = trial.input(of_keys), v = trial.input(of_keys);
-  const Tensor mask = masked ? trial.input({keys}) : Tensor();
+  const Tensor mask = hidden != Hidden::none ? trial.input({keys}) : Tensor();
   const Tensor out = trial.output(of_queries), lse = trial.output({1, 2, 70}, HT_FLOAT32);
   trial.device.run(ht_attention_forward_workspace, ht_attention_forward,
                    {.desc = &desc,
@@ -80,7 +83,7 @@ void causal_convolution(Trial& trial) {
   const auto frame =
       sized(ht_conv2d_desc{.pad_top = 1, .pad_bottom = 1, .pad_left = 1, .pad_right = 1});
   const auto desc = sized(ht_conv3d_desc{.pad_front = 2, .frame = &frame});
-  const Shape video{1, 3, 5, 7, 16}, of_w{16, 3, 3, 3, 16};
+  const Shape video{1, 3, 5, 7, 72}, of_w{72, 3, 3, 3, 72};
   const Tensor x = trial.input(video), w = trial.input(of_w);
   trial.device.run(ht_conv3d_forward_workspace, ht_conv3d_forward,
                    {.desc = &desc, .x = x.get(), .w = w.get(), .y = trial.output(video).get()});
@@ -297,22 +300,25 @@ void adamw(Trial& trial) {
 }  // namespace
 
 std::vector<Check> all_checks() {
-  const auto attends = [](int64_t keys, int64_t dim, bool masked = false) {
-    return [=](Trial& trial) { attention(trial, keys, dim, masked); };
+  const auto attends = [](int64_t keys, int64_t dim, Hidden hidden = Hidden::none) {
+    return [=](Trial& trial) { attention(trial, keys, dim, hidden); };
   };
   const auto convolves = [](Layer layer) {
     return [=](Trial& trial) { convolution(trial, layer); };
   };
   return {
       {"attention, dim 40", attends(150, 40)},
-      {"attention, dim 64", attends(150, 64)},
+      {"attention, dim 64", attends(530, 64)},
       {"attention, dim 64, 77 keys", attends(77, 64)},
-      {"attention, dim 72, masked", attends(90, 72, true)},
+      {"attention, dim 72, causal", attends(90, 72, Hidden::keys_and_future)},
+      {"attention, dim 112, masked", attends(530, 112, Hidden::keys)},
       {"attention, dim 80", attends(150, 80)},
-      {"attention, dim 128", attends(150, 128)},
-      {"attention, dim 384", attends(40, 384)},
+      {"attention, dim 128", attends(530, 128)},
+      {"attention, dim 384", attends(70, 384)},
       {"linear attention", linear_attention},
       {"convolution 3x3", convolves({40, 72})},
+      {"convolution 3x3, wide", convolves({48, 104})},
+      {"convolution 3x3, wide stride 2", convolves({.inputs = 48, .outputs = 48, .stride = 2})},
       {"convolution 3x3, from RGB", convolves({3, 32})},
       {"convolution 3x3, to RGB", convolves({32, 3})},
       {"convolution 3x3, stride 2",

@@ -3,7 +3,7 @@
 
 #include <random>
 
-#include "train/device/device.hpp"
+#include "train/doctor/comparison.hpp"
 
 namespace train {
 
@@ -27,12 +27,7 @@ class Trial {
   }
   Tensor compared(const Tensor& tensor) { return outputs_.emplace_back(tensor); }
 
-  std::vector<std::vector<float>> results() {
-    std::vector<std::vector<float>> all;
-    all.reserve(outputs_.size());
-    for (const Tensor& output : outputs_) all.push_back(device.download(output));
-    return all;
-  }
+  Results results() { return download_all(device, outputs_); }
 
   Device& device;
 

@@ -52,13 +52,13 @@ File open_file(const fs::path& path, const char* mode) {
   return file;
 }
 
-std::string read_text(const fs::path& path) {
-  constexpr size_t kLimit = size_t{1} << 20;
+std::string read_text(const fs::path& path, int most_mib) {
   std::string text;
   read_in_pieces(path, [&](std::span<const std::byte> piece) {
     text.append(reinterpret_cast<const char*>(piece.data()), piece.size());
-    if (text.size() > kLimit)
-      fail(path, " is larger than 1 MiB, the limit for a config; is it the right file?");
+    if (text.size() > static_cast<size_t>(most_mib) << 20)
+      fail(path, " is larger than ", most_mib,
+           " MiB, the limit for such a file; is it the right one?");
   });
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) text = from_utf16(text, path);
   for (size_t i = 0; i < text.size(); ++i)

@@ -20,9 +20,9 @@ struct FileCloser {
 using File = std::unique_ptr<std::FILE, FileCloser>;
 File open_file(const fs::path& path, const char* mode);
 
-// For configs and manifests: at most 1 MiB, in UTF-8, or UTF-16 with a byte order mark. Returns
-// UTF-8 with no mark, in which every line ends in a line feed.
-std::string read_text(const fs::path& path);
+// For configs and manifests: at most `most_mib`, in UTF-8, or UTF-16 with a byte order mark.
+// Returns UTF-8 with no mark, in which every line ends in a line feed.
+std::string read_text(const fs::path& path, int most_mib = 1);
 
 struct Checksum {
   uint64_t bytes = 0;

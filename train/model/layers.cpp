@@ -37,19 +37,23 @@ Conv::Conv(ParameterList& list, const std::string& name, int64_t inputs, int64_t
                                  .pad_top = geometry.pad_before,
                                  .pad_bottom = geometry.pad_after,
                                  .pad_left = geometry.pad_before,
-                                 .pad_right = geometry.pad_after})) {}
+                                 .pad_right = geometry.pad_after,
+                                 .upsample = geometry.upsamples ? 1 : 0})) {}
 
 Value Conv::operator()(Tape& tape, const Value& x, const Value& sample_bias,
                        const Value& residual) const {
   const Tensor weight = tape.parameters.value(own_.weight);
   const auto side = [&](int dim) {
-    return (x.data.size(dim) + desc_.pad_top + desc_.pad_bottom - weight.size(dim)) /
+    return ((x.data.size(dim) << desc_.upsample) + desc_.pad_top + desc_.pad_bottom -
+            weight.size(dim)) /
                desc_.stride_h +
            1;
   };
+  ht_conv2d_desc desc = desc_;
+  desc.allow_vendor = tape.records() ? 1 : 0;  // as for the GEMM
   Value y = tape.new_value({x.data.size(0), side(1), side(2), weight.size(0)});
   tape.device.run(ht_conv2d_forward_workspace, ht_conv2d_forward,
-                  {.desc = &desc_,
+                  {.desc = &desc,
                    .x = x.data.get(),
                    .w = weight.get(),
                    .bias = tape.parameters.value(own_.bias).get(),
@@ -57,13 +61,13 @@ Value Conv::operator()(Tape& tape, const Value& x, const Value& sample_bias,
                    .residual = residual.data.get(),
                    .y = y.data.get()});
 
-  tape.on_backward([*this, x, dy = y.gradient, dsample_bias = sample_bias.gradient,
+  tape.on_backward([*this, desc, x, dy = y.gradient, dsample_bias = sample_bias.gradient,
                     dresidual = residual.gradient](Tape& tape) {
     tape.add_gradient(dresidual, *dy);
     const auto [so_far, dx] = tape.accumulate(x.gradient, x.data.shape());
     const Tensor per_sample = dsample_bias ? tape.empty({dy->size(0), dy->size(3)}) : Tensor();
     tape.device.run(ht_conv2d_backward_workspace, ht_conv2d_backward,
-                    {.desc = &desc_,
+                    {.desc = &desc,
                      .x = x.data.get(),
                      .w = tape.parameters.value(own_.weight).get(),
                      .dy = dy->get(),
@@ -156,18 +160,6 @@ Value silu(Tape& tape, const Value& x) {
     const Tensor dx = tape.empty(x.data.shape());
     check(ht_silu_backward(x.data.get(), dy->get(), dx.get(), tape.device.stream()));
     tape.add_gradient(x.gradient, dx);
-  });
-  return y;
-}
-
-Value upsample(Tape& tape, const Value& x) {
-  const Shape shape = x.data.shape();
-  Value y = tape.new_value({shape[0], 2 * shape[1], 2 * shape[2], shape[3]});
-  check(ht_upsample2x_forward(x.data.get(), y.data.get(), tape.device.stream()));
-  tape.on_backward([shape, gradient = x.gradient, dy = y.gradient](Tape& tape) {
-    const Tensor dx = tape.empty(shape);
-    check(ht_upsample2x_backward(dy->get(), dx.get(), tape.device.stream()));
-    tape.add_gradient(gradient, dx);
   });
   return y;
 }

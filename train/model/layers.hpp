@@ -14,9 +14,10 @@ class Conv {
  public:
   struct Geometry {
     int kernel, stride, pad_before, pad_after;
+    bool upsamples;  // its input, first
   };
-  static constexpr Geometry kSame3x3{3, 1, 1, 1};
-  static constexpr Geometry kPointwise{1, 1, 0, 0};
+  static constexpr Geometry kSame3x3{3, 1, 1, 1, false}, kUpsampling{3, 1, 1, 1, true};
+  static constexpr Geometry kPointwise{1, 1, 0, 0, false};
 
   Conv(ParameterList& list, const std::string& name, int64_t inputs, int64_t outputs,
        Geometry geometry = kSame3x3);
@@ -59,7 +60,6 @@ class Embedding {
 };
 
 Value silu(Tape& tape, const Value& x);
-Value upsample(Tape& tape, const Value& x);
 Value concatenate_channels(Tape& tape, const Value& first, const Value& second);
 // Among an image's pixels, with the channels split into heads.
 Value attend(Tape& tape, const Value& q, const Value& k, const Value& v, int64_t heads);

@@ -159,8 +159,7 @@ class Builder {
         add_attention(concat(name, ".attentions.", i), config_.groups);
     }
     if (level == 0) return;
-    add([](Tape& tape, Flow& flow) { flow.hidden = upsample(tape, flow.hidden); });
-    add_conv(name + ".upsamplers.0.conv", channels_);
+    add_conv(name + ".upsamplers.0.conv", channels_, Conv::kUpsampling);
   }
 
   // Too small to be a unit of its own.

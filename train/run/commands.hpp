@@ -24,6 +24,14 @@ struct SampleOptions {
 };
 int sample_command(const SampleOptions& options);
 
+struct TuneOptions {
+  std::string model;
+  std::vector<std::string> overrides;
+  std::string out = "halotile.tuning";
+  bool no_vendor = false;
+};
+int tune_command(const TuneOptions& options);
+
 int doctor_command();
 
 }  // namespace train

@@ -2,7 +2,6 @@
 // fp32, which the test suite holds to fp64.
 #include <unistd.h>
 
-#include <cmath>
 #include <cstdio>
 
 #include "train/base/console.hpp"
@@ -12,15 +11,12 @@
 namespace train {
 namespace {
 
-using Results = std::vector<std::vector<float>>;
-
 struct Precision {
   const char* name;
   ht_dtype dtype;
-  double tolerance;  // in half precision, a few roundings
 };
 constexpr Precision kPrecisions[] = {
-    {"fp32", HT_FLOAT32, 1e-5}, {"bf16", HT_BFLOAT16, 0x1p-7}, {"fp16", HT_FLOAT16, 0x1p-10}};
+    {"fp32", HT_FLOAT32}, {"bf16", HT_BFLOAT16}, {"fp16", HT_FLOAT16}};
 
 template <class... Parts>
 void print(const Parts&... parts) {
@@ -39,21 +35,6 @@ Results results_of(const Check& check, Device& device, ht_dtype dtype) {
   Trial trial(device, dtype);
   check.run(trial);
   return trial.results();
-}
-
-// The largest relative L2 error among the outputs, or NaN.
-double worst_error(const Results& found, const Results& expected) {
-  double worst = 0;
-  for (size_t output = 0; output < found.size(); ++output) {
-    double error = 0, size = 0;
-    for (size_t i = 0; i < found[output].size(); ++i) {
-      error += std::pow(double{found[output][i]} - expected[output][i], 2);
-      size += std::pow(expected[output][i], 2);
-    }
-    if (std::isnan(error)) return error;
-    worst = std::max(worst, std::sqrt(error / size));
-  }
-  return worst;
 }
 
 class Examination {
@@ -85,10 +66,10 @@ class Examination {
   }
 
  private:
-  static constexpr size_t kNameWidth = 30, kCellWidth = 16;
+  static constexpr size_t kNameWidth = 34, kCellWidth = 16;
 
   std::string cell(double error, const Precision& precision) {
-    const bool passes = error <= precision.tolerance;
+    const bool passes = error <= tolerance_of(precision.dtype);
     if (!passes) ++failures_;
     char text[kCellWidth + 1];
     std::snprintf(text, sizeof text, "%.1e%s", error, passes ? "" : " WRONG");
@@ -102,17 +83,20 @@ class Examination {
 
 std::string cuda_version(int number) { return concat(number / 1000, ".", number % 1000 / 10); }
 
+std::string library_version(int number) {
+  return number == 0 ? "not found"
+                     : concat(number / 10000, ".", number / 100 % 100, ".", number % 100);
+}
+
 // Says whether halotile can use it.
 bool list_gpu(int index) {
   auto info = sized(ht_gpu_info{});
   check(ht_gpu_describe(index, &info));
-  const int library = info.cublaslt_version;
   print("\n", describe_gpu(index), "\n  compute capability ", info.compute_capability / 10, ".",
         info.compute_capability % 10, ", ", info.multiprocessors,
         " multiprocessors\n  driver for CUDA ", cuda_version(info.driver_version), ", runtime ",
-        cuda_version(info.runtime_version), ", cuBLASLt ",
-        library == 0 ? "not found"
-                     : concat(library / 10000, ".", library / 100 % 100, ".", library % 100));
+        cuda_version(info.runtime_version), ", cuBLASLt ", library_version(info.cublaslt_version),
+        ", cuDNN ", library_version(info.cudnn_version));
   const ht_device device{HT_DEVICE_CUDA, index};
   void* data = nullptr;
   if (ht_allocate(device, 1, &data) == HT_UNSUPPORTED) {

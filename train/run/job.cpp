@@ -52,6 +52,15 @@ std::optional<Dataset> load_held_out(TrainConfig& config, const Dataset& trainin
   return dataset;
 }
 
+// By its own checksum, which neither its name nor its line ends change.
+std::string describe_tuning(const TrainConfig& config) {
+  constexpr std::string_view kLastLine = "\nchecksum: ";
+  const std::string& text = config.tuning.text;
+  const size_t last = text.rfind(kLastLine);
+  if (config.device != "cuda" || last == std::string::npos) return "none";
+  return concat("checksum ", std::strtoull(&text[last + kLastLine.size()], nullptr, 10));
+}
+
 Recipe recipe_of(const TrainConfig& config, const Dataset& data) {
   Json values{{"data", data.fingerprint()},
               {"seed", config.seed},
@@ -60,6 +69,7 @@ Recipe recipe_of(const TrainConfig& config, const Dataset& data) {
               {"microbatch", config.microbatch},
               {"device", config.device},
               {"vendor_gemm", config.vendor_gemm},
+              {"tuning", describe_tuning(config)},
               {"precision", config.precision},
               {"loss_scale_interval", config.loss_scale_interval},
               {"label_dropout", config.label_dropout},
@@ -95,23 +105,15 @@ std::string describe_starting_weights(const TrainConfig& config,
 
 // A run may be steered, but other data, another seed or another model is another run.
 void compare_recipes(const Checkpoint& checkpoint, const Recipe& recipe, const fs::path& out) {
-  constexpr std::string_view kSteerable[] = {"steps",
-                                             "batch",
-                                             "microbatch",
-                                             "device",
-                                             "vendor_gemm",
-                                             "precision",
-                                             "loss_scale_interval",
-                                             "label_dropout",
-                                             "lr",
-                                             "warmup_steps",
-                                             "lr_schedule",
-                                             "beta1",
-                                             "beta2",
-                                             "weight_decay",
-                                             "max_grad_norm",
-                                             "clip_sample",
-                                             "clip_sample_range"};
+  constexpr std::string_view kSteerable[] = {"steps",         "batch",
+                                             "microbatch",    "device",
+                                             "vendor_gemm",   "tuning",
+                                             "precision",     "loss_scale_interval",
+                                             "label_dropout", "lr",
+                                             "warmup_steps",  "lr_schedule",
+                                             "beta1",         "beta2",
+                                             "weight_decay",  "max_grad_norm",
+                                             "clip_sample",   "clip_sample_range"};
   std::vector<std::string> changes;
   for (const auto& [key, before] : checkpoint.recipe) {
     const auto now = recipe.find(key);

@@ -208,10 +208,12 @@ void introduce(const Job& job, const HardwareChoice& choice) {
 
 int train_command(const std::string& config_file, const std::vector<std::string>& overrides) {
   TrainConfig config = TrainConfig::read(config_file, overrides);
+  if (!config.tuning.path.empty()) config.tuning.text = read_text(config.tuning.path);
   const HardwareChoice choice = choose_hardware(config.device, {.ranks = config.ranks,
                                                                 .threads = config.threads,
                                                                 .tf32 = config.precision == "tf32",
-                                                                .vendor_gemm = config.vendor_gemm});
+                                                                .vendor_gemm = config.vendor_gemm,
+                                                                .tuning = config.tuning});
   config.device = choice.hardware.is_gpu() ? "cuda" : "cpu";
   if (config.precision == "tf32" && !choice.hardware.is_gpu()) config.precision = "fp32";
   const Job job(std::move(config));

@@ -38,6 +38,7 @@ void read_running(TrainConfig& config, Settings& settings) {
                     "must be auto, cpu or cuda; choose the GPU with CUDA_VISIBLE_DEVICES");
   config.device = settings.choice("device", {"auto", "cpu", "cuda"});
   config.vendor_gemm = settings.flag("vendor_gemm", true);
+  config.tuning.path = settings.path("tuning");
   config.ranks = static_cast<int>(settings.integer("ranks", 1, 1, HT_MAX_RANKS));
   config.threads = static_cast<int>(settings.integer("threads", 0, 0, 1024));
   config.save_every = settings.integer("save_every", 1000, 0, kMaxSteps);

@@ -1,7 +1,7 @@
 // The keys of `halotile train`; docs/training.md explains each.
 #pragma once
 
-#include "halotile/halotile.h"
+#include "train/device/hardware.hpp"
 #include "train/run/model_folder.hpp"
 
 namespace train {
@@ -25,6 +25,7 @@ struct TrainConfig {
 
   std::string device;
   bool vendor_gemm;
+  TuningFile tuning;
   int ranks, threads;
   int64_t save_every, keep_checkpoints;
   std::optional<int64_t> resume_step;  // else the latest

@@ -107,6 +107,11 @@ _define(
     ("tf32 immediate", c_int32),
     ("run_in_parallel", c_void_p),
 )
+Watcher = ctypes.CFUNCTYPE(
+    None,
+    POINTER(_define("kernel_report", ("problem kernel reason candidates line", c_char_p))),
+    c_void_p,
+)
 _define("sequence", ("step_count", c_int32), ("steps", POINTER(Step)), ("address_count", c_int32))
 _define_ops(
     "attention",
@@ -120,7 +125,7 @@ _define_ops(
         "conv2d",
         ("stride_h stride_w pad_top pad_bottom pad_left pad_right groups algorithm", c_int32),
         ("whole_height x_first_row y_first_row", c_int64),
-        ("upsample input_activation", c_int32),
+        ("upsample input_activation allow_vendor", c_int32),
     ),
     "x w bias sample_bias residual y",
     "x w dy dx_residual dx dw dbias dsample_bias",
@@ -180,6 +185,8 @@ def _load() -> ctypes.CDLL:
         "stream_describe": (c_void_p, c_void_p),
         "stream_destroy": (c_void_p,),
         "stream_sync": (c_void_p,),
+        "stream_watch": (c_void_p, Watcher, c_void_p),
+        "tuning_load": (c_void_p, c_char_p, c_size_t),
         "sequence_workspace": (c_void_p, c_void_p, c_void_p, c_void_p),
         "sequence_run": (c_void_p, c_void_p, Workspace, c_void_p),
     }.items():

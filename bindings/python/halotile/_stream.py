@@ -7,11 +7,13 @@ import weakref
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from halotile import _abi
 from halotile._abi import check, library
 
 LEGACY_DEFAULT_STREAM = 1
+MAX_TUNING_BYTES = 1 << 20
 
 
 @cache
@@ -27,11 +29,19 @@ def _load_cuda_runtime() -> None:
             ctypes.CDLL(str(packaged[0]))
 
 
+def _print_line(report: Any, _: int) -> None:
+    sys.stderr.write(f"{report.contents.line.decode()}\n")  # in one piece, as ranks share it
+
+
+_PRINTER = _abi.Watcher(_print_line)
+
+
 class Stream:
     """A queue of work on the CPU, or on GPU number `gpu`.
 
     `cuda_stream` is a cudaStream_t to queue on, 0 for the default one. Other keywords are fields
-    of ht_stream_desc, such as `threads` and `tf32`.
+    of ht_stream_desc, such as `threads` and `tf32`. A new stream follows $HALOTILE_LOG, and on a
+    GPU, $HALOTILE_TUNING.
     """
 
     def __init__(
@@ -52,6 +62,23 @@ class Stream:
         self.cuda_stream: int | None = desc.cuda_stream
         # At exit, the stream that this wraps may be gone already.
         weakref.finalize(self, library.ht_stream_destroy, self.handle).atexit = False
+        if log := os.environ.get("HALOTILE_LOG"):
+            if log != "kernels":
+                raise _abi.InvalidArgument(
+                    f"HALOTILE_LOG is {log!r}, but must be kernels, or unset"
+                )
+            check(library.ht_stream_watch(self.handle, _PRINTER, None))
+        if gpu is not None and (tuning := os.environ.get("HALOTILE_TUNING")):
+            self.load_tuning(tuning)
+
+    def load_tuning(self, path: str | os.PathLike[str]) -> None:
+        """Takes the choices of a file that `halotile tune` wrote."""
+        with Path(path).expanduser().open("rb") as file:
+            text = file.read(MAX_TUNING_BYTES + 1)
+        try:
+            check(library.ht_tuning_load(self.handle, text, len(text)))
+        except _abi.InvalidArgument as error:
+            raise _abi.InvalidArgument(f"cannot use {path}: {error}") from None
 
     def sync(self) -> None:
         """Waits for the work so far, and raises its failure if it had one."""

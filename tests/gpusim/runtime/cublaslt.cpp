@@ -8,9 +8,7 @@
 #include <cstring>
 #include <map>
 
-#include "tests/gpusim/base/formats.hpp"
-#include "tests/gpusim/runtime/span.hpp"
-#include "tests/gpusim/runtime/stream.hpp"
+#include "tests/gpusim/runtime/library.hpp"
 
 using namespace gpusim;
 
@@ -76,29 +74,17 @@ struct Matrix {
   const void* data;
 
   Span column(uint64_t index, int device) const {
-    const Span span(static_cast<const std::byte*>(data) + index * layout.step * layout.size(),
-                    layout.rows * layout.size(), "a cuBLASLt access");
-    if (!span.on_device() || !allocations().may_access(device, *span.allocation))
-      stop(text("wrong device: cuBLASLt on GPU ", device, " is given ",
-                allocations().describe(span.address)));
-    return span;
+    return device_span(static_cast<const std::byte*>(data) + index * layout.step * layout.size(),
+                       layout.rows * layout.size(), device, "cuBLASLt");
   }
 
   // Densely, and by rows if asked.
   std::vector<float> read(int device, bool by_rows) const {
     std::vector<float> values(layout.rows * layout.columns);
-    const uint64_t bytes = layout.rows * layout.size();
     for (uint64_t j = 0; j < layout.columns; ++j) {
-      const Span span = column(j, device);
-      if (span.region->run_end(span.offset, bytes, true) < span.offset + bytes)
-        stop(text("unwritten memory: cuBLASLt reads the column at ",
-                  allocations().describe(span.address)));
-      for (uint64_t i = 0; i < layout.rows; ++i) {
-        uint32_t bits = 0;
-        std::memcpy(&bits, span.data + i * layout.size(), layout.size());
-        values[by_rows ? i * layout.columns + j : j * layout.rows + i] =
-            decode(layout.format(), bits);
-      }
+      const auto found = read_floats(column(j, device), layout.format(), layout.rows, "cuBLASLt");
+      for (uint64_t i = 0; i < layout.rows; ++i)
+        values[by_rows ? i * layout.columns + j : j * layout.rows + i] = found[i];
     }
     return values;
   }
@@ -145,14 +131,11 @@ struct Product {
                             ? bias.read(device, false)
                             : std::vector<float>(rows);
     for (uint64_t j = 0; j < d.layout.columns; ++j) {
-      const Span span = d.column(j, device);
-      for (uint64_t i = 0; i < rows; ++i) {
-        const float value = alpha * dot(&left[i * length], &right[j * length]) +
-                            beta * addend[j * rows + i] + biases[i];
-        const uint32_t bits = encode(d.layout.format(), value);
-        std::memcpy(span.data + i * d.layout.size(), &bits, d.layout.size());
-      }
-      span.region->set_written(span.offset, rows * d.layout.size());
+      std::vector<float> column(rows);
+      for (uint64_t i = 0; i < rows; ++i)
+        column[i] = alpha * dot(&left[i * length], &right[j * length]) +
+                    beta * addend[j * rows + i] + biases[i];
+      write_floats(d.column(j, device), d.layout.format(), column);
     }
   }
 };
@@ -264,11 +247,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
         0)
       return CUBLAS_STATUS_NOT_SUPPORTED;
   const cudaError_t error = call([&] {
-    CUstream_st& queue = find_stream(stream);
-    if (queue.device != product.device || current_device() != product.device)
-      stop(text("wrong device: cuBLASLt's handle is of GPU ", product.device,
-                ", the stream of GPU ", queue.device, ", and GPU ", current_device(),
-                " is current"));
+    CUstream_st& queue = stream_for_library(stream, product.device, "cuBLASLt");
     const Span checked(workspace, workspace_bytes, "cuBLASLt's workspace");
     queue.submit(product);
   });

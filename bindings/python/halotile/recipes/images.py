@@ -76,7 +76,13 @@ class ImageRecipe(Recipe):
 
     def convolve(self, op: str, weight: Ref, bias: Ref | None, **fields: Any) -> None:
         with self.b.scope():
-            self.b.call(f"{op}_forward", w=self.kernel(weight), bias=self.vector(bias), **fields)
+            self.b.call(
+                f"{op}_forward",
+                w=self.kernel(weight),
+                bias=self.vector(bias),
+                allow_vendor=1,
+                **fields,
+            )
 
     def convolve_back(
         self, op: str, weight: Ref, sums: dict[str, Ref | None], **fields: Any
@@ -88,7 +94,9 @@ class ImageRecipe(Recipe):
             else:
                 sums["dw"] = dw
             with self.sums(**sums) as targets:
-                self.b.call(f"{op}_backward", w=self.kernel(weight), **targets, **fields)
+                self.b.call(
+                    f"{op}_backward", w=self.kernel(weight), allow_vendor=1, **targets, **fields
+                )
 
     def normalise(self, op: str, weight: Ref | None, bias: Ref | None, **fields: Any) -> None:
         self.b.call(
