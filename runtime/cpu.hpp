@@ -22,6 +22,11 @@ struct Cpu {
   int threads;
   Team* team;
 
+  // Just the calling thread, for so few multiply-adds that waking the others would take longer.
+  Cpu for_work(double multiply_adds) const {
+    return {isa, multiply_adds < 1 << 16 ? 1 : threads, team};
+  }
+
   // Calls body(task, thread) for each task below `tasks`, in any order, with thread < threads.
   // The body must not throw.
   template <class Body>

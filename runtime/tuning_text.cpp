@@ -33,9 +33,8 @@ std::string cudnn_line(const ht_gpu_info& gpu) {
 }
 
 bool uses_cudnn(const Preferences& preferences) {
-  return std::ranges::any_of(preferences, [](const auto& each) {
-    return !each.first.empty() && each.second == Kernel::cudnn;
-  });
+  return std::ranges::any_of(
+      preferences, [](const auto& each) { return !each.first.empty() && is_cudnn(each.second); });
 }
 
 // FNV-1a.

@@ -28,7 +28,8 @@ typedef struct ht_attention_forward_args {
   const ht_attention_desc* desc; /* optional */
   const ht_tensor *q, *k, *v;
   /* Optional; broadcasts to [B,H,Lq,Lk]. Bool, where true means "attend"; or added to
-   * the scores, in fp32 or q's dtype. */
+   * the scores, in fp32 or q's dtype. On Hopper, one whose Lq is 1 takes a faster kernel, with
+   * other last bits; so a piece of a mask that has a row a query needs two queries or more. */
   const ht_tensor* mask;
   const ht_tensor* out;
   const ht_tensor* lse; /* optional output, which backward needs */

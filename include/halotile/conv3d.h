@@ -1,10 +1,10 @@
 /* 3D convolution over video. It is causal with pad_front = D - 1 and no pad_back.
  *
- *   y[n,o] = bias + sum over d of conv2d(x[n, o*stride_t + d - pad_front], w[:,d])
+ *   y[n,o] = bias + residual[n,o] + sum over d of conv2d(x[n, o*stride_t + d - pad_front], w[:,d])
  *
- * x is [N,T,H,W,C], w is [K,D,R,S,C] and y is [N,O,P,Q,K], of one float dtype, with
- * O = (T + pad_front + pad_back - D) / stride_t + 1. Frames outside x are zero. bias is [K];
- * it, its gradient and dw have that dtype or fp32. */
+ * x is [N,T,H,W,C], w is [K,D,R,S,C] and y and residual are [N,O,P,Q,K], of one float
+ * dtype, with O = (T + pad_front + pad_back - D) / stride_t + 1. Frames outside x are zero. bias is
+ * [K]; it, its gradient and dw have that dtype or fp32. */
 #ifndef HALOTILE_CONV3D_H
 #define HALOTILE_CONV3D_H
 
@@ -21,7 +21,8 @@ typedef struct ht_conv3d_forward_args {
   uint32_t struct_size;
   const ht_conv3d_desc* desc; /* optional */
   const ht_tensor *x, *w;
-  const ht_tensor* bias; /* optional */
+  const ht_tensor* bias;     /* optional */
+  const ht_tensor* residual; /* optional; may be y itself */
   const ht_tensor* y;
 } ht_conv3d_forward_args;
 

@@ -30,7 +30,8 @@ HT_API ht_status ht_stream_watch(ht_stream* stream, ht_kernel_watcher watcher, v
 
 /* Makes a GPU stream take that kernel for the problem wherever it can; a null problem means all
  * that have no choice of their own. A null kernel takes the choice back. The kernels are sm80,
- * sm90, sm90-1x8x32, sm90-2x8x16, sm90-3x8x8 and cudnn. */
+ * sm90, sm90-1x8x32, sm90-2x8x16, sm90-3x8x8, and cuDNN's first three repeatable plans: cudnn,
+ * cudnn-2 and cudnn-3. */
 HT_API ht_status ht_stream_prefer(ht_stream* stream, const char* problem, const char* kernel);
 
 enum { HT_MAX_TUNING_BYTES = 1 << 20 };

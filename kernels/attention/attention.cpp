@@ -37,6 +37,7 @@ Attention check(const Args& args, Operands& operands, const View& out, const Vie
     refuse("mask is ", name_of(op.mask.dtype), ", but must be bool, fp32 or have the dtype of q, ",
            name_of(op.q.dtype), "; convert it");
   const int64_t scores[] = {batch, heads, op.queries(), op.keys()};
+  op.masks_by_query = op.mask.rank >= 2 && op.mask.shape[op.mask.rank - 2] > 1;
   op.mask = op.mask.broadcast_to(scores, "[B,H,Lq,Lk]");
 
   if (!std::isfinite(op.desc.scale)) refuse("scale is ", op.desc.scale, ", but must be finite");

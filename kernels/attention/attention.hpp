@@ -17,11 +17,15 @@ struct Attention {
   View q, k, v;
   View mask;  // broadcast to [B,H,Lq,Lk]
   View out, lse;
+  bool masks_by_query = false;  // by the mask's shape, since its strides must change no bit
 
   int64_t queries() const { return q.shape[2]; }
   int64_t keys() const { return k.shape[2]; }
   int64_t key_dim() const { return k.shape[3]; }
   int64_t value_dim() const { return v.shape[3]; }
+  double multiply_adds() const {
+    return static_cast<double>(q.elements() + out.elements()) * static_cast<double>(keys());
+  }
 };
 Plan plan_on_cpu(const Attention& op, Cpu cpu);
 

@@ -279,8 +279,12 @@ class Backward : public Scorer {
 
 }  // namespace
 
-Plan plan_on_cpu(const Attention& op, Cpu cpu) { return Plan::of(Forward(op, cpu)); }
+Plan plan_on_cpu(const Attention& op, Cpu cpu) {
+  return Plan::of(Forward(op, cpu.for_work(op.multiply_adds())));
+}
 
-Plan plan_on_cpu(const AttentionBackward& op, Cpu cpu) { return Plan::of(Backward(op, cpu)); }
+Plan plan_on_cpu(const AttentionBackward& op, Cpu cpu) {
+  return Plan::of(Backward(op, cpu.for_work(2.5 * op.forward.multiply_adds())));
+}
 
 }  // namespace ht

@@ -19,16 +19,13 @@ bool is_wide(const Attention& op) { return widest_dim(op) > kWidestResidentHead;
 bool head_fits(const Attention& op) {
   return op.q.dtype != DType::f32 && !is_wide(op) && !is_empty(op);
 }
-bool masks_by_query(const Attention& op) {
-  return op.mask && op.queries() > 1 && op.mask.strides[2] != 0;
-}
 
 const char* hopper_objection(const Gpu& gpu, const Attention& op) {
   if (const char* objection = sm90::objection_to(gpu, op.q.dtype)) return objection;
   if (is_empty(op)) return "the call is empty";
   if (widest_dim(op) > sm90::kWidestHead) return "it takes heads of up to 512";
   if (op.desc.causal != 0) return "it has no causal mask";
-  if (masks_by_query(op)) return "it takes only a mask that is the same for every query";
+  if (op.masks_by_query) return "it takes only a mask with one row for all queries";
   if (op.mask && is_wide(op)) return "it takes a mask only for heads of up to 128";
   return op.desc.scale < 1e-20F ? "it needs a scale of 1e-20 or more" : nullptr;
 }
@@ -38,9 +35,9 @@ bool takes_hopper(Launcher& on, const Attention& op, const char* pass, const cha
     return Problem{concat(pass, " ", name_of(op.q.dtype), " heads=", op.q.shape[1], " keys=",
                           op.keys(), " dim=", op.key_dim(), " value_dim=", op.value_dim()),
                    concat("batch=", op.q.shape[0], " queries=", op.queries(), " mask=",
-                          masks_by_query(op) ? 2
-                          : op.mask          ? 1
-                                             : 0,
+                          op.masks_by_query ? 2
+                          : op.mask         ? 1
+                                            : 0,
                           " causal=", op.desc.causal != 0)};
   };
   return choose(on, {{Kernel::sm90, hopper_objection(on.gpu(), op), drawback}, {Kernel::sm80}},

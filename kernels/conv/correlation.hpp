@@ -27,6 +27,9 @@ struct Correlation {
   int64_t taps_h() const { return w.shape[2]; }
   int64_t taps_w() const { return w.shape[3]; }
   int64_t inputs() const { return w.shape[4]; }  // a group
+  double multiply_adds() const {
+    return static_cast<double>(y.elements()) * static_cast<double>(taps_h() * taps_w() * inputs());
+  }
 };
 
 // Here y is given, and w is the result.

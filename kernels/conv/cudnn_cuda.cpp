@@ -17,7 +17,22 @@ int64_t trailing_pad(int64_t inputs, int64_t outputs, int64_t taps, int64_t stri
   return std::max<int64_t>((outputs - 1) * stride + taps - pad - inputs, 0);
 }
 
+CudnnProblem problem_of(const Correlation& layer, Pass pass) {
+  return {pass,
+          {layer.x, layer.w.squeezed(0), layer.y},
+          {layer.stride_h, layer.stride_w},
+          {layer.pad_top, layer.pad_left},
+          {trailing_pad(layer.x.shape[1], layer.y.shape[1], layer.taps_h(), layer.stride_h,
+                        layer.pad_top),
+           trailing_pad(layer.x.shape[2], layer.y.shape[2], layer.taps_w(), layer.stride_w,
+                        layer.pad_left)}};
+}
+
 }  // namespace
+
+bool has_cudnn_plan(const Gpu& gpu, const Correlation& layer, Pass pass, Kernel kernel) {
+  return has_cudnn_plan(gpu, problem_of(layer, pass), kernel);
+}
 
 const char* cudnn_objection(const Gpu& gpu, const Correlation& layer) {
   if (!layer.allows_vendor) return "the call does not allow a vendor's kernel";
@@ -30,8 +45,9 @@ const char* cudnn_objection(const Gpu& gpu, const Correlation& layer) {
   return gpu.tuning->is_idle() || cudnn_library() == nullptr ? "cuDNN 9 is not loaded" : nullptr;
 }
 
-void run_with_cudnn(Launcher& on, const Correlation& layer, Pass pass) {
-  std::array tensors{layer.x, layer.w.squeezed(0), layer.y};
+void run_with_cudnn(Launcher& on, const Correlation& layer, Pass pass, Kernel kernel) {
+  CudnnProblem problem = problem_of(layer, pass);
+  auto& tensors = problem.tensors;
   View& result = tensors[pass == Pass::forward ? 2 : pass == Pass::input_gradient ? 0 : 1];
   const View wanted = result;
   for (View& tensor : tensors) {
@@ -40,15 +56,7 @@ void run_with_cudnn(Launcher& on, const Correlation& layer, Pass pass) {
     const View given = std::exchange(tensor, on.scratch(tensor.dtype, tensor.dims()));
     if (&tensor != &result) copy(on, given, tensor);
   }
-  const CudnnProblem problem{pass,
-                             tensors,
-                             {layer.stride_h, layer.stride_w},
-                             {layer.pad_top, layer.pad_left},
-                             {trailing_pad(layer.x.shape[1], layer.y.shape[1], layer.taps_h(),
-                                           layer.stride_h, layer.pad_top),
-                              trailing_pad(layer.x.shape[2], layer.y.shape[2], layer.taps_w(),
-                                           layer.stride_w, layer.pad_left)}};
-  execute_with_cudnn(on, problem);
+  execute_with_cudnn(on, problem, kernel);
 
   Elementwise sum{Formula::sum, {result}, wanted};
   for (const View& addend : {layer.bias, layer.sample_bias.widened(1).widened(1), layer.residual})

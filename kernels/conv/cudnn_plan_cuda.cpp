@@ -5,6 +5,7 @@
 
 #include <map>
 #include <mutex>
+#include <optional>
 
 namespace ht::cuda {
 namespace {
@@ -152,10 +153,13 @@ std::vector<Descriptor> suggestions(const Descriptor& graph, cudnnBackendHeurMod
   return configs;
 }
 
-bool is_repeatable_in_fp32(const Descriptor& config) {
+bool is_acceptable(const Descriptor& config) {
   const Descriptor engine(CUDNN_BACKEND_ENGINE_DESCRIPTOR);
   cudnnBackendDescriptor_t raw = engine.raw();
   config.get(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &raw);
+  int64_t index = 0;
+  engine.get(CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64, 1, &index);
+  if (index == 0) return false;  // the generic engine, which can take seconds
   std::array<cudnnBackendNumericalNote_t, 32>
       notes{};  // a later cuDNN may know more than our header
   const int64_t count = engine.get(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE,
@@ -167,50 +171,68 @@ bool is_repeatable_in_fp32(const Descriptor& config) {
   });
 }
 
-Descriptor find_plan(const CudnnProblem& problem, cudnnHandle_t handle) {
+std::optional<Descriptor> find_plan(const CudnnProblem& problem, int skipped,
+                                    cudnnHandle_t handle) {
   const Descriptor graph = describe_graph(problem, handle);
   for (const auto mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK})
     for (const Descriptor& config : suggestions(graph, mode)) {
-      if (!is_repeatable_in_fp32(config)) continue;
+      if (!is_acceptable(config)) continue;
       Descriptor plan(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
       plan.set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, handle)
           .set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, config);
-      if (plan.finalizes()) return plan;
+      if (plan.finalizes() && skipped-- == 0) return plan;
     }
-  fail(HT_UNSUPPORTED, "cuDNN has no repeatable engine for x of ", problem.tensors[0].dims(),
-       " and w of ", problem.tensors[1].dims(), kWayOut);
+  return std::nullopt;
 }
 
 // One GPU's handle, which serves one thread at a time, and its plans, which take milliseconds to
 // make.
 struct Provider {
   cudnnHandle_t handle = nullptr;
-  std::map<std::vector<int64_t>, Descriptor> plans;
+  std::map<std::vector<int64_t>, std::optional<Descriptor>> plans;
 
-  const Descriptor& plan_for(const CudnnProblem& problem) {
+  const std::optional<Descriptor>& plan_for(const CudnnProblem& problem, Kernel kernel) {
+    const int skipped = static_cast<int>(kernel) - static_cast<int>(Kernel::cudnn);
     if (handle == nullptr) require(CUDNN(Create)(&handle), "start");
-    std::vector<int64_t> key{static_cast<int>(problem.pass)};
+    std::vector<int64_t> key{static_cast<int>(problem.pass), skipped};
     for (const View& view : problem.tensors) {
       key.push_back(static_cast<int64_t>(view.dtype));
       key.insert(key.end(), view.dims().begin(), view.dims().end());
     }
     for (const auto& pair : {problem.strides, problem.pads_before, problem.pads_after})
       key.insert(key.end(), pair.begin(), pair.end());
-    if (!plans.contains(key)) plans.emplace(key, find_plan(problem, handle));
+    if (!plans.contains(key)) plans.emplace(key, find_plan(problem, skipped, handle));
     return plans.at(key);
   }
 };
 
+// Holds a GPU's provider for this thread, with that GPU current.
+class Turn {
+ public:
+  explicit Turn(const Gpu& gpu)
+      : current_(gpu.index), lock_(mutex_), provider(providers_[gpu.index]) {}
+
+ private:
+  static inline std::mutex mutex_;
+  // Never destroyed: a graph may still use a plan, and at exit the driver may have gone first.
+  static inline auto& providers_ = *new std::map<int, Provider>;
+  OnGpu current_;
+  std::lock_guard<std::mutex> lock_;
+
+ public:
+  Provider& provider;
+};
+
 }  // namespace
 
-void execute_with_cudnn(Launcher& on, const CudnnProblem& problem) {
-  static std::mutex mutex;
-  // Never destroyed: a graph may still use a plan, and at exit the driver may have gone first.
-  static auto& providers = *new std::map<int, Provider>;
-  const OnGpu current(on.gpu().index);
-  const std::lock_guard lock(mutex);
-  Provider& provider = providers[on.gpu().index];
-  const Descriptor& plan = provider.plan_for(problem);
+bool has_cudnn_plan(const Gpu& gpu, const CudnnProblem& problem, Kernel kernel) {
+  return Turn(gpu).provider.plan_for(problem, kernel).has_value();
+}
+
+void execute_with_cudnn(Launcher& on, const CudnnProblem& problem, Kernel kernel) {
+  const Turn turn(on.gpu());
+  Provider& provider = turn.provider;
+  const Descriptor& plan = provider.plan_for(problem, kernel).value();
   int64_t bytes = 0;
   plan.get(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1, &bytes);
   void* workspace = on.reserve<std::byte>(bytes);
@@ -233,8 +255,9 @@ void execute_with_cudnn(Launcher& on, const CudnnProblem& problem) {
 
 #else
 
-// Never reached, since cudnn_library() is then null.
-void ht::cuda::execute_with_cudnn(Launcher&, const CudnnProblem&) {
+// With no header to build against, cudnn_library() is null, so neither is reached.
+bool ht::cuda::has_cudnn_plan(const Gpu&, const CudnnProblem&, Kernel) { return false; }
+void ht::cuda::execute_with_cudnn(Launcher&, const CudnnProblem&, Kernel) {
   fail(HT_UNSUPPORTED, "this build has no cuDNN; build again where its header is installed");
 }
 

@@ -11,7 +11,8 @@ struct CudnnProblem {
   std::array<int64_t, 2> strides, pads_before, pads_after;
 };
 
-// Takes the first engine that cuDNN suggests which is repeatable and sums in fp32.
-void execute_with_cudnn(Launcher& on, const CudnnProblem& problem);
+// The kernel picks among the first plans that cuDNN suggests which are repeatable and sum in fp32.
+bool has_cudnn_plan(const Gpu& gpu, const CudnnProblem& problem, Kernel kernel);
+void execute_with_cudnn(Launcher& on, const CudnnProblem& problem, Kernel kernel);
 
 }  // namespace ht::cuda

@@ -278,10 +278,12 @@ class DirectWeightGradient {
 
 }  // namespace
 
-Plan plan_direct(const Correlation& op, Cpu cpu) { return Plan::of(Direct(op, cpu)); }
+Plan plan_direct(const Correlation& op, Cpu cpu) {
+  return Plan::of(Direct(op, cpu.for_work(op.multiply_adds())));
+}
 
 Plan plan_direct_weight_gradient(const Correlation& op, Cpu cpu) {
-  return Plan::of(DirectWeightGradient(op, cpu));
+  return Plan::of(DirectWeightGradient(op, cpu.for_work(op.multiply_adds())));
 }
 
 }  // namespace ht

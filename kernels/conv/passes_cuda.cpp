@@ -40,6 +40,13 @@ Kernel choose_for(Launcher& on, const Correlation& op, Pass pass) {
   constexpr const char* kNames[] = {"conv_forward", "conv_input_gradient", "conv_weight_gradient"};
   const char* hopper = hopper_objection(on.gpu(), op);
   const char* tiled = pass == Pass::weight_gradient ? "the weight gradient has one tile" : hopper;
+  const auto vendor = [&](Kernel kernel) {
+    return Candidate{kernel, cudnn_objection(on.gpu(), op), kOnlyIfTuned, [&, kernel] {
+                       return has_cudnn_plan(on.gpu(), op, pass, kernel)
+                                  ? nullptr
+                                  : "cuDNN has no such repeatable plan for these sizes";
+                     }};
+  };
   return choose(on,
                 {{Kernel::sm90, hopper, hopper_drawback(op)},
                  {Kernel::sm80},
@@ -47,7 +54,9 @@ Kernel choose_for(Launcher& on, const Correlation& op, Pass pass) {
                  {Kernel::sm90_2x8x16, tiled, kOnlyIfTuned},
                  {Kernel::sm90_3x8x8,
                   sm90::has_nine_taps(op) ? tiled : "it takes only 3x3 of stride 1", kOnlyIfTuned},
-                 {Kernel::cudnn, cudnn_objection(on.gpu(), op), kOnlyIfTuned}},
+                 vendor(Kernel::cudnn),
+                 vendor(Kernel::cudnn_2),
+                 vendor(Kernel::cudnn_3)},
                 [&] {
                   return describe(kNames[static_cast<int>(pass)], op,
                                   concat(" groups=", op.groups()));
@@ -60,19 +69,19 @@ void correlate_with(Launcher& on, Kernel kernel, const Correlation& op) {
 
 void run(Launcher& on, const Correlation& op) {
   const Kernel kernel = choose_for(on, op, Pass::forward);
-  kernel == Kernel::cudnn ? run_with_cudnn(on, op, Pass::forward) : correlate_with(on, kernel, op);
+  is_cudnn(kernel) ? run_with_cudnn(on, op, Pass::forward, kernel) : correlate_with(on, kernel, op);
 }
 
 void run(Launcher& on, const InputGradient& op) {
   const Kernel kernel = choose_for(on, op, Pass::input_gradient);
-  if (kernel == Kernel::cudnn) return run_with_cudnn(on, op, Pass::input_gradient);
+  if (is_cudnn(kernel)) return run_with_cudnn(on, op, Pass::input_gradient, kernel);
   for (const Correlation& phase : op.phases())
     on.in_scope([&] { correlate_with(on, kernel, phase); });
 }
 
 void run(Launcher& on, const WeightGradient& op) {
   const Kernel kernel = choose_for(on, op, Pass::weight_gradient);
-  if (kernel == Kernel::cudnn) return run_with_cudnn(on, op, Pass::weight_gradient);
+  if (is_cudnn(kernel)) return run_with_cudnn(on, op, Pass::weight_gradient, kernel);
   kernel == Kernel::sm80 ? sum_weight_gradient(on, op) : sm90::sum_weight_gradient(on, op);
 }
 

@@ -52,9 +52,13 @@ Plan plan_conv3d_forward(const ht_conv3d_forward_args& args, Operands& operands,
                          const Stream& stream) {
   const View x = operands.input(args.x, "x"), w = operands.input(args.w, "w");
   const View bias = operands.optional_input(args.bias, "bias");
-  const Video video = check_video(args.desc, x, w, operands.output(args.y, "y"), stream);
+  const View residual = operands.optional_input(args.residual, "residual");
+  const Video video =
+      check_video(args.desc, x, w, operands.output(args.y, "y", {residual}), stream);
+  require_same_shape(residual, video.y);
+  require_same_dtype(residual, video.y);
   check_bias(bias, w);
-  return method_for(video, stream).forward(video, bias, stream);
+  return method_for(video, stream).forward(video, bias, residual, stream);
 }
 
 Plan plan_conv3d_backward(const ht_conv3d_backward_args& args, Operands& operands,

@@ -6,14 +6,15 @@ namespace ht {
 namespace {
 
 // Each sample's frames are a batch. `w` is [D,K,R,S,C].
-Plan plan_frames(const View& x, const View& w, const View& bias, const View& y,
-                 const std::array<int64_t, 3>& pads, const Stream& stream) {
+Plan plan_frames(const View& x, const View& w, const View& bias, const View& residual,
+                 const View& y, const std::array<int64_t, 3>& pads, const Stream& stream) {
   Plan plan;
   for (int64_t sample = 0; sample < x.shape[0]; ++sample) {
     const Correlation frames{.x = frames_of(x, sample, {0, x.shape[1]}),
                              .w = w,
                              .y = frames_of(y, sample, {0, y.shape[1]}),
                              .bias = bias,
+                             .residual = frames_of(residual, sample, {0, y.shape[1]}),
                              .pad_top = pads[1],
                              .pad_left = pads[2]};
     plan.then(plan_on_gpu(FrameCorrelation{frames, pads[0]}, stream.gpu()));
@@ -21,8 +22,9 @@ Plan plan_frames(const View& x, const View& w, const View& bias, const View& y,
   return plan;
 }
 
-Plan plan_forward(const Video& video, const View& bias, const Stream& stream) {
-  return plan_frames(video.x, video.w.transposed(0, 1), bias, video.y,
+Plan plan_forward(const Video& video, const View& bias, const View& residual,
+                  const Stream& stream) {
+  return plan_frames(video.x, video.w.transposed(0, 1), bias, residual, video.y,
                      {video.pad, video.frame.pad_top, video.frame.pad_left}, stream);
 }
 
@@ -30,7 +32,7 @@ Plan plan_dx(const Video& video, const View& dx, const Stream& stream) {
   View w = video.w.transposed(0, 1).transposed(1, 4);
   for (const int dim : {0, 2, 3}) w = w.sliced(dim, w.shape[dim] - 1, w.shape[dim], -1);
   return plan_frames(
-      video.y, w, {}, dx,
+      video.y, w, {}, {}, dx,
       {video.taps() - 1 - video.pad, 2 - video.frame.pad_top, 2 - video.frame.pad_left}, stream);
 }
 

@@ -36,7 +36,7 @@ class Stack {
   View all_;
 };
 
-// Calls body(the stacked inputs, the outputs) for each run of output frames.
+// Calls body(the stacked inputs, sample, run) for each run of output frames.
 template <class Body>
 void for_each_output_run(Composition& plan, const Video& video, const Body& body) {
   Stack stack(plan, video.x, video.taps(), video.y.shape[1]);
@@ -50,7 +50,7 @@ void for_each_output_run(Composition& plan, const Video& video, const Body& body
             frames_of(video.x, sample, {video.input_of(seen.first, tap), seen.count}, video.stride),
             seen.first - run.first, 1);
       }
-      body(stack.first(run.count), frames_of(video.y, sample, run));
+      body(stack.first(run.count), sample, run);
     }
   }
 }
@@ -73,12 +73,15 @@ void add_weight_gradients(Composition& plan, const Video& video, const View& dw,
   shape.dtype = video.w.dtype;
   plan.clear(total);
   plan.clear(bias_total);
-  for_each_output_run(plan, video, [&, part = part, total = total](const View& x, const View& dy) {
-    const Correlation layer = check_layer(video.frame, x, shape, dy, plan.stream());
-    plan.then(plan_gradients(layer, {.dw = dw ? part : View{}, .dbias = bias_part}, plan.stream()));
-    if (dw) plan.map(Formula::sum, {total, part}, total);
-    plan.map(Formula::sum, {bias_total, bias_part}, bias_total);
-  });
+  for_each_output_run(
+      plan, video, [&, part = part, total = total](const View& x, int64_t sample, Range run) {
+        const View dy = frames_of(video.y, sample, run);
+        const Correlation layer = check_layer(video.frame, x, shape, dy, plan.stream());
+        plan.then(
+            plan_gradients(layer, {.dw = dw ? part : View{}, .dbias = bias_part}, plan.stream()));
+        if (dw) plan.map(Formula::sum, {total, part}, total);
+        plan.map(Formula::sum, {bias_total, bias_part}, bias_total);
+      });
   if (dw) plan.copy(total_as_w, dw);
   if (dbias) plan.copy(bias_total, dbias);
 }
@@ -107,13 +110,16 @@ void add_input_gradient(Composition& plan, const Video& video, const View& dx) {
   }
 }
 
-Plan plan_forward(const Video& video, const View& bias, const Stream& stream) {
+Plan plan_forward(const Video& video, const View& bias, const View& residual,
+                  const Stream& stream) {
   return Composition::plan(stream, [=](Composition& plan) {
     const auto stacked = stacked_weights(plan, video.w, video.w.dtype);
     plan.copy(video.w, stacked.second);
-    for_each_output_run(plan, video, [&](const View& inputs, const View& y) {
+    for_each_output_run(plan, video, [&](const View& inputs, int64_t sample, Range run) {
+      const View y = frames_of(video.y, sample, run);
       Correlation layer = check_layer(video.frame, inputs, stacked.first, y, plan.stream());
       layer.bias = bias;
+      layer.residual = frames_of(residual, sample, run);
       plan.then(plan_on(plan.stream(), layer));
     });
   });

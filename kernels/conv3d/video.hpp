@@ -30,7 +30,7 @@ inline View frames_of(const View& video, int64_t sample, Range frames, int64_t s
 }
 
 struct VideoMethod {
-  Plan (*forward)(const Video& video, const View& bias, const Stream& stream);
+  Plan (*forward)(const Video& video, const View& bias, const View& residual, const Stream& stream);
   Plan (*input_gradient)(const Video& video, const View& dx, const Stream& stream);
   // Either may be absent.
   void (*add_weight_gradients)(Composition& plan, const Video& video, const View& dw,

@@ -9,6 +9,8 @@ struct Candidate {
   Kernel kernel;
   const char* objection = nullptr;  // why it cannot do the call
   const char* drawback = nullptr;   // why it is taken only if it is asked for
+  // An objection that takes long to find, and so is sought only once the kernel is asked for.
+  std::function<const char*()> late_objection;
 };
 
 struct Problem {

@@ -25,10 +25,14 @@ Kernel choose(Launcher& on, std::initializer_list<Candidate> candidates,
   const Candidate* wanted = tuned == tuning.preferences.end()
                                 ? candidates.end()
                                 : std::ranges::find(candidates, tuned->second, &Candidate::kernel);
-  if (wanted != candidates.end() && wanted->objection != nullptr)
-    reason = concat("tuned for ", name_of(wanted->kernel), ", but ", wanted->objection);
-  else if (wanted != candidates.end())
-    chosen = wanted, reason = "tuned";
+  if (wanted != candidates.end()) {
+    const char* objection = wanted->objection;
+    if (objection == nullptr && wanted->late_objection) objection = wanted->late_objection();
+    reason = objection == nullptr
+                 ? "tuned"
+                 : concat("tuned for ", name_of(wanted->kernel), ", but ", objection);
+    if (objection == nullptr) chosen = wanted;
+  }
 
   std::string able;
   for (const Candidate& each : candidates)

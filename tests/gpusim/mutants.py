@@ -5,6 +5,7 @@ import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 # What is left of a statement that matches. It is never longer, so nothing in the binary moves.
@@ -25,6 +26,7 @@ class Mutant:
     line: str
     replacement: str
     cases: list = field(default_factory=list)  # those that run the statement
+    twins: list = field(default_factory=list)  # further mutants, made along with it
 
     @property
     def opcode(self):
@@ -55,16 +57,31 @@ def find(coverage_by_case):
     return list(found.values())
 
 
+def by_source_line(found):
+    """One mutant for all the copies of a line that templates and unrolling have made."""
+    first = {}
+    for mutant in found:
+        leader = first.setdefault((mutant.line, mutant.opcode), mutant)
+        if leader is not mutant:
+            leader.twins.append(mutant)
+            leader.cases += [case for case in mutant.cases if case not in leader.cases]
+    return list(first.values())
+
+
 def apply(binary, mutant):
+    changed = bytearray(binary)
+    for each in (mutant, *mutant.twins):
+        start = entry_of(binary, each.symbol) + each.offset
+        end = start + len(each.replacement)
+        assert binary[start:end].decode() == each.code
+        changed[start:end] = each.replacement.encode()
+    return bytes(changed)
+
+
+@lru_cache(256)
+def entry_of(binary, symbol):
     # Beside machine code lies a copy for debuggers, whose lines end in zeros.
-    start = (
-        re.search(rf"\.entry {mutant.symbol}\([\n)]".encode(), binary).start()
-        + len(".entry ")
-        + mutant.offset
-    )
-    end = start + len(mutant.replacement)
-    assert binary[start:end].decode() == mutant.code
-    return binary[:start] + mutant.replacement.encode() + binary[end:]
+    return re.search(rf"\.entry {symbol}\([\n)]".encode(), binary).start() + len(".entry ")
 
 
 def survivors(path, mutants, run_case):

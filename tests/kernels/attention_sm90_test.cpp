@@ -91,6 +91,19 @@ TEST_P(HopperAttention, LongSequencesOfAWideHeadPassInSpans) {
   expect_matches_fp64(make_inputs({"keys", 1, 2, 9, 8200, 8, 136}, HT_BFLOAT16));
 }
 
+TEST_P(HopperAttention, AMasksStridesChangeNoBit) {
+  AttentionInputs in = make_inputs({"strides", 1, 1, 16, 200, 64, 64}, HT_BFLOAT16);
+  Random random(1);
+  const Array row = random_mask({1, 200}, HT_BOOL, random);
+  in.mask = row.broadcast_to({16, 200});
+  in.mask.dtype = HT_BOOL;
+  const Tensor repeated(HT_BOOL, {16, 200}, {0, 1}, 0);
+  repeated.write(in.mask);
+  const AttentionTensors expanded{Tensor(in.q), Tensor(in.k), Tensor(in.v), Tensor(in.dout),
+                                  repeated};
+  expect_same_bits(run_attention(&in.desc, expanded, stream), run(in, stream));
+}
+
 TEST_P(HopperAttention, WhatItCannotTakeGoesToSm80) {
   Random random(1);
   AttentionInputs masked = make_inputs({"by_query", 1, 1, 9, 70, 16, 16}, HT_FLOAT16);

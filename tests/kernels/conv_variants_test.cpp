@@ -75,7 +75,7 @@ TEST_P(ConvPrologue, RefusesUpsamplingForOtherLayers) {
 struct Video {
   ht_conv2d_desc frame;
   ht_conv3d_desc desc;
-  Array x, w, bias, dy;
+  Array x, w, bias, dy;  // dy also serves as the residual
 };
 
 Video make_video(const ConvCase& c, int64_t frames, int64_t taps, ht_conv3d_desc desc,
@@ -99,7 +99,9 @@ Results run(Video in, const Stream& stream, Layouts layouts = {}) {
   const auto like = [&](const Array& values) { return Tensor::like(values, layouts.next()); };
   const Tensor x(in.x, layouts.next()), w(in.w, layouts.next()),
       y = like(in.dy), dx = like(in.x), dw = like(in.w), dbias = like(in.bias);
-  kForward3d.run({0, &in.desc, x, w, Tensor(in.bias, layouts.next()), y}, stream);
+  kForward3d.run(
+      {0, &in.desc, x, w, Tensor(in.bias, layouts.next()), Tensor(in.dy, layouts.next()), y},
+      stream);
   kBackward3d.run({0, &in.desc, x, w, Tensor(in.dy, layouts.next()), dx, dw, dbias}, stream);
   return {{"y", y.read()}, {"dx", dx.read()}, {"dw", dw.read()}, {"dbias", dbias.read()}};
 }
@@ -109,6 +111,7 @@ Results reference(const Video& in) {
               {"dx", Array(in.x.shape)},
               {"dw", Array(in.w.shape)},
               {"dbias", Array(in.bias.shape)}};
+  all["y"].add(in.dy);
   const auto frame = [](const Array& video, int64_t index) {
     Array image = video.sliced(1, index, 1);
     image.shape.erase(image.shape.begin() + 1);

@@ -1,4 +1,5 @@
 #include "tests/kernels/conv_runner.hpp"
+#include "tests/support/buffer.hpp"
 #include "tests/support/kernel_log.hpp"
 
 namespace ht::test {
@@ -33,7 +34,10 @@ TEST_P(Cudnn, MatchesFp64AndRepeats) {
     if (random.coin()) in.bias = in.sample_bias = in.residual = in.dx_residual = {};
     KernelLog log(stream);
     const Results found = run_conv(in, stream, {}, sum_dtype);
-    EXPECT_EQ(log.take_kernels(), "cudnn cudnn cudnn");
+    // The real one may have only its generic engine for so small a layer.
+    if (is_simulated(backend().device)) {
+      EXPECT_EQ(log.take_kernels(), "cudnn cudnn cudnn");
+    }
     expect_close(found, reference_conv(in), kRoundings);
     expect_same_bits(run_conv(in, stream, mixed_layouts(random), sum_dtype), found);
   });
@@ -63,6 +67,10 @@ TEST_P(Cudnn, IsTakenOnlyIfBothTheCallAndTheTuningSaySo) {
   in.desc.whole_height = 5;
   expect_ours("tuned for cudnn, but the call does not allow");
   in.desc.whole_height = 0;
+  if (is_simulated(backend().device)) {
+    check(ht_stream_prefer(stream, nullptr, "cudnn-3"));
+    expect_ours("tuned for cudnn-3, but cuDNN has no such");
+  }
   check(ht_stream_prefer(stream, nullptr, nullptr));
   expect_ours("not sm90");
 }

@@ -36,7 +36,7 @@ def errors_with(adapter, monkeypatch, name):
 
 @on_cpu
 @pytest.mark.parametrize(
-    ("seed", "name"), enumerate(["sd2_unet", "sana", "flux", "wan_vae"], start=1)
+    ("seed", "name"), [*enumerate(["sd2_unet", "sana", "flux", "wan_vae"], start=1)]
 )
 def test_late_streams_and_poisoned_memory_change_no_bit(seed, name, monkeypatch):
     assert errors_with(hostile()(seed), monkeypatch, name) == (0, 0)

@@ -462,6 +462,11 @@ def example_calls():
             [],
             1e-5,
         ),
+        "normed_attention": (
+            [tokens, tokens * 2, tokens + 1, normal(4), normal(4), None, None],
+            [fp32, 2, 2],
+            1e-5,
+        ),
         "glu": ([tokens], [2], 0.0),
         "layer_norm": (
             [tokens, tokens + 1, normal(2, 8), normal(8), None, normal(2, 8), None, None, None],
@@ -470,7 +475,7 @@ def example_calls():
         ),
         "conv2d": ([x, *conv], [fp32, 1, 1, 1, 1, 1, 1, 1, 1, 0, 0], 0.0),
         "conv3d": (
-            [x[:, :, None], normal(4, 4, 2, 3, 3), None],
+            [x[:, :, None], normal(4, 4, 2, 3, 3), None, x[:, :, None] * 2],
             [fp32, 0, 1, 1, 1, 1, 0, 1, 1, 1, 1],
             0.0,
         ),

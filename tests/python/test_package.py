@@ -164,3 +164,11 @@ def test_check_fails_where_one_activation_differs(tmp_path, monkeypatch, capsys)
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["sd2_unet"]))
     assert run_check(monkeypatch, tmp_path) == 1
     assert "DIFFER" in capsys.readouterr().out
+
+
+def test_the_log_names_each_calls_kernel(monkeypatch):
+    use = "import halotile, numpy; a = numpy.ones(4, 'f'); halotile.run('add', a=a, b=a, y=a)"
+    monkeypatch.setenv("HALOTILE_LOG", "kernels")
+    assert re.fullmatch(r"halotile: add -> \w+ \(the only one\)\n", python("-c", use).stderr)
+    monkeypatch.setenv("HALOTILE_LOG", "all")
+    assert "must be kernels" in python("-c", use).stderr

@@ -34,7 +34,9 @@ def check_arrays():
 
 def check_model(name):
     model = build(name)
-    inputs = inputs_of(name, model, batch=1, side=16 if name in SIDES else 8 if "unet" in name else 4)
+    inputs = inputs_of(
+        name, model, batch=1, side=16 if name in SIDES else 8 if "unet" in name else 4
+    )
     reference, theirs = Results.of(model, inputs), Results.of(model, inputs, torch.bfloat16)
     ht.patch(model)
     assert max(Results.of(model, inputs).errors(reference)) < TOLERANCE

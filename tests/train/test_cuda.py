@@ -73,8 +73,8 @@ def test_half_precision_errs_less_than_twice_pytorchs_autocast(tmp_path, data, p
 
 @without_gpu
 def test_three_steps_on_hopper_follow_the_cpu_and_a_restart_changes_no_bit(tmp_path):
-    data = write_pictures(tmp_path / "data", shape=(18, 16))
-    model = TINY_MODEL | WIDE_MODEL | {"sample_size": [18, 16]}
+    data = write_pictures(tmp_path / "data", shape=(26, 20))
+    model = TINY_MODEL | WIDE_MODEL | {"sample_size": [26, 20]}
     model |= {"down_block_types": ["AttnDownBlock2D", "DownBlock2D"]}
     settings = {"model": model, "batch": 1, "sample_rows": 0, "eval_samples": 1, "trace": True}
     cpu = workspace(tmp_path / "cpu", data, device="cpu", **settings).train()

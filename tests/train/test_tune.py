@@ -1,11 +1,14 @@
 """halotile tune, its file and the log of kernels: on a real GPU, or else on a simulated H100."""
 
+import os
 import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 from simulator import GPUSIM
-from support import TINY_MODEL, halotile
+from support import BUILD, ROOT, TINY_MODEL, halotile
 from test_cuda import HAS_GPU, WIDE_MODEL, pytestmark, without_gpu, workspace  # noqa: F401
 
 LOG = {"HALOTILE_LOG": "kernels"}
@@ -78,6 +81,20 @@ def test_a_damaged_or_foreign_file_is_refused_before_anything_is_written(tuned, 
     assert "is not used" in work.train(tuning=good, device="cpu", steps=1).said
 
 
+def test_python_loads_the_file_too(tuned, tmp_path):
+    def open_stream(path):
+        settings = {"HALOTILE_TUNING": str(path), "PYTHONPATH": str(ROOT / "bindings" / "python")}
+        settings["HALOTILE_LIBRARY"] = str(BUILD / "lib" / "libhalotile.so")
+        command = [*ON_HOPPER, sys.executable, "-c", "import halotile; halotile.Stream(0)"]
+        return subprocess.run(
+            command, env=os.environ | settings, capture_output=True, text=True, check=False
+        ).stderr
+
+    assert open_stream(tuned.folder / "tuning") == ""
+    (tmp_path / "cut").write_text((tuned.folder / "tuning").read_text()[:-30])
+    assert re.search("cannot use .*cut.*damaged", open_stream(tmp_path / "cut"))
+
+
 def test_a_log_of_any_program_is_tuned(tmp_path):
     log = write_log(tmp_path, LINES)
     said = tune(log, tmp_path / "tuning")
@@ -90,14 +107,14 @@ def test_a_log_of_any_program_is_tuned(tmp_path):
             3,
             3,
         ]
-    assert " cudnn: " not in tune(log, tmp_path / "tuning", "--no-vendor")
+    assert " cudnn" not in tune(log, tmp_path / "tuning", "--no-vendor")
 
 
 @without_gpu
 def test_a_wrong_kernel_is_named_and_never_chosen(tmp_path):
     log = write_log(tmp_path, LINES[:1])
     said = tune(log, tmp_path / "tuning", env={"GPUSIM_BREAK_CUDNN": "1"}, status=1)
-    assert re.findall(r"(\S+): WRONG", said) == ["cudnn"]
+    assert re.findall(r"(\S+): WRONG", said) == ["cudnn", "cudnn-2"]
     assert choices(tmp_path / "tuning")[FORWARD].startswith("sm")
 
 
@@ -112,10 +129,21 @@ def test_a_wrong_kernel_is_named_and_never_chosen(tmp_path):
     ],
 )
 def test_a_bad_log_is_refused_and_an_earlier_file_stays(tmp_path, lines, complaint):
-    (tmp_path / "tuning").write_text("earlier")
+    (tmp_path / "tuning").write_text("halotile tuning, earlier")
     assert complaint in tune(write_log(tmp_path, lines), tmp_path / "tuning", status=1)
-    assert (tmp_path / "tuning").read_text() == "earlier"
+    assert (tmp_path / "tuning").read_text() == "halotile tuning, earlier"
     assert sorted(each.name for each in tmp_path.iterdir()) == ["run.log", "tuning"]
+
+
+def test_awkward_calls_cost_the_others_nothing(tmp_path):
+    one_key = "attention_backward bf16 heads=1 keys=1 dim=64 value_dim=64"
+    lines = [f"{one_key} | batch=1 queries=32 mask={mask} causal=0" for mask in (2, 2, 0)]
+    log = write_log(tmp_path, [*lines, LINES[2].replace("batch=1", "batch=0")])
+    said = tune(log, tmp_path / "tuning", status=1)
+    assert "cannot tune 'conv_weight_gradient" in said and "WRONG" not in said
+    assert HAS_GPU or list(choices(tmp_path / "tuning")) == [one_key]
+    for other in (log, tmp_path):
+        assert "is not a tuning file" in tune(log, other, status=1)
 
 
 def test_the_log_works_on_the_cpu_and_refuses_another_setting(work):

@@ -87,7 +87,7 @@ std::string describe_gpu(int index) {
                 info.cublaslt_version == 0 ? "without" : "with", " cuBLASLt)");
 }
 
-HardwareChoice choose_hardware(const std::string& device, Hardware wanted) {
+HardwareChoice choose_hardware(const std::string& device, const Hardware& wanted) {
   if (device == "cuda" && wanted.ranks > 1)
     fail("ranks is ", wanted.ranks,
          ", but device cuda takes only 1; set ranks to 1, or device to cpu");

@@ -36,7 +36,7 @@ struct HardwareChoice {
 
 // `device` is auto, cpu or cuda. Says where it departs from `wanted`. Leaves no thread and no CUDA
 // state behind, so the caller may still fork.
-HardwareChoice choose_hardware(const std::string& device, Hardware wanted);
+HardwareChoice choose_hardware(const std::string& device, const Hardware& wanted);
 
 std::string describe_cpu(const Hardware& hardware);
 std::string describe_gpu(int index);

@@ -11,7 +11,7 @@ Results download_all(Device& device, const Tensors& outputs) {
   return all;
 }
 
-double worst_error(const Results& found, const Results& expected) {
+double worst_error(const Results& found, const Results& expected, double floor) {
   double worst = 0;
   for (size_t output = 0; output < found.size(); ++output) {
     double error = 0, size = 0;
@@ -20,6 +20,7 @@ double worst_error(const Results& found, const Results& expected) {
       size += std::pow(expected[output][i], 2);
     }
     if (std::isnan(error)) return error;
+    size = std::max(size, floor * floor * static_cast<double>(found[output].size()));
     worst = std::max(worst, std::sqrt(error / size));
   }
   return worst;

@@ -50,7 +50,7 @@ Value Conv::operator()(Tape& tape, const Value& x, const Value& sample_bias,
            1;
   };
   ht_conv2d_desc desc = desc_;
-  desc.allow_vendor = tape.records() ? 1 : 0;  // as for the GEMM
+  desc.allow_vendor = tape.records() ? 1 : 0;  // a sample's bits must not depend on its batch
   Value y = tape.new_value({x.data.size(0), side(1), side(2), weight.size(0)});
   tape.device.run(ht_conv2d_forward_workspace, ht_conv2d_forward,
                   {.desc = &desc,

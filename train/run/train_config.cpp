@@ -39,6 +39,9 @@ void read_running(TrainConfig& config, Settings& settings) {
   config.device = settings.choice("device", {"auto", "cpu", "cuda"});
   config.vendor_gemm = settings.flag("vendor_gemm", true);
   config.tuning.path = settings.path("tuning");
+  if (const char* usual = std::getenv("HALOTILE_TUNING");
+      usual != nullptr && config.tuning.path.empty())
+    config.tuning.path = usual;
   config.ranks = static_cast<int>(settings.integer("ranks", 1, 1, HT_MAX_RANKS));
   config.threads = static_cast<int>(settings.integer("threads", 0, 0, 1024));
   config.save_every = settings.integer("save_every", 1000, 0, kMaxSteps);

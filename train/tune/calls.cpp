@@ -9,7 +9,7 @@
 namespace train {
 namespace {
 
-constexpr size_t kLongestLine = 1000, kMostProblems = 4096;
+constexpr size_t kLongestLine = 1000, kMostProblems = 4096, kMostSizes = 8;
 
 Call parse(const std::string& problem, const std::string& sizes) {
   Call call{problem};
@@ -50,14 +50,19 @@ void Calls::add_line(std::string_view line) {
     fail("the log has more than ", kMostProblems, " problems, which is the limit; log fewer sizes");
 }
 
-std::vector<Call> Calls::typical() const {
-  std::vector<Call> calls;
-  calls.reserve(counts_.size());
-  for (const auto& [problem, by_sizes] : counts_)
-    calls.push_back(parse(problem, std::ranges::max_element(by_sizes, {}, [](const auto& each) {
-                                     return each.second;
-                                   })->first));
-  return calls;
+std::vector<std::vector<Call>> Calls::by_problem() const {
+  std::vector<std::vector<Call>> all;
+  all.reserve(counts_.size());
+  for (const auto& [problem, by_sizes] : counts_) {
+    std::vector<std::pair<std::string, int64_t>> ranked(by_sizes.begin(), by_sizes.end());
+    std::ranges::stable_sort(ranked, std::greater(), [](const auto& each) {
+      return std::pair(each.first.ends_with("vendor=1"), each.second);
+    });
+    ranked.resize(std::min(ranked.size(), kMostSizes));
+    std::vector<Call>& calls = all.emplace_back();
+    for (const auto& each : ranked) calls.push_back(parse(problem, each.first));
+  }
+  return all;
 }
 
 }  // namespace train

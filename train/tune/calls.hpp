@@ -20,8 +20,9 @@ class Calls {
  public:
   // Passes over other lines, and over ops that have only one kernel.
   void add_line(std::string_view line);
-  // For each problem in turn, its most frequent call.
-  std::vector<Call> typical() const;
+  // For each problem in turn, its calls: those that allow a vendor first, and then the most
+  // frequent.
+  std::vector<std::vector<Call>> by_problem() const;
 
  private:
   std::map<std::string, std::map<std::string, int64_t>> counts_;  // by problem and sizes

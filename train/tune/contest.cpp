@@ -12,6 +12,8 @@ namespace {
 constexpr int kRounds = 5, kMostRepeats = 100;
 constexpr double kShortestReplay = 2e-3;  // seconds
 constexpr double kClearWin = 0.97;        // of the default's time; runs differ by about so much
+// Inputs are of about 1, so an output far below that is truly 0, as dq is with one key.
+constexpr double kNoiseFloor = 3e-3;
 
 using Graph = std::unique_ptr<ht_graph, decltype(&ht_graph_destroy)>;
 
@@ -29,7 +31,7 @@ std::vector<Entrant> entrants_for(Device& device, const Call& call, const Worklo
   std::vector<Entrant> entrants{{kernel}};
   std::istringstream words(candidates);
   for (std::string each; words >> each;)
-    if (each != kernel && (with_vendor || each != "cudnn")) entrants.push_back({each});
+    if (each != kernel && (with_vendor || !each.starts_with("cudnn"))) entrants.push_back({each});
   return entrants;
 }
 
@@ -52,18 +54,21 @@ class Judge {
   }
 
   void examine(Entrant& entrant, const Results& expected) const {
-    try {
-      const Results found = results_of(entrant.kernel);
-      if (const double error = worst_error(found, expected);
-          !(error <= tolerance_of(workload_.dtype)))
-        entrant.failure = concat("WRONG by ", error);
-      else if (found != results_of(entrant.kernel))
-        entrant.failure = "WRONG: not repeatable";
-      entrant.is_wrong = !entrant.failure.empty();
-    } catch (const Error& error) {
-      if (entrant.kernel != "cudnn") throw;
-      entrant.failure = error.what();
+    std::string reason;
+    const Watch watch(device_, [&](const ht_kernel_report& report) {
+      if (report.problem == call_.problem) reason = report.reason;
+    });
+    const Results found = results_of(entrant.kernel);
+    if (reason != "tuned") {
+      entrant.failure = reason.substr(reason.find("but ") + 4);
+      return;
     }
+    if (const double error = worst_error(found, expected, kNoiseFloor);
+        !(error <= tolerance_of(workload_.dtype)))
+      entrant.failure = concat("WRONG by ", error);
+    else if (found != results_of(entrant.kernel))
+      entrant.failure = "WRONG: not repeatable";
+    entrant.is_wrong = !entrant.failure.empty();
   }
 
   // Entrants take turns, so that all meet the same clock rate. Each gets its median.

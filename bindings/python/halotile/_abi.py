@@ -137,7 +137,7 @@ _define_ops(
         ("stride_t pad_front pad_back", c_int32),
         ("frame", POINTER(STRUCTS["conv2d_desc"])),
     ),
-    "x w bias y",
+    "x w bias residual y",
     "x w dy dx dw dbias",
 )
 _define_ops("glu", ("activation", c_int32), "x gate y", "x gate dy dx dgate")

@@ -24,8 +24,8 @@ namespace {
 constexpr size_t kVersion = 91900;
 constexpr int64_t kWorkspaceBytes = 3000;
 
-// The last that heuristic mode A suggests makes no plan, so a caller must go on to the fallback.
-enum Engine { kUnrepeatable, kRoundsSums, kMakesNoPlan, kSound };
+// Heuristic mode A suggests those before kSound, so a caller must go on to the fallback's two.
+enum Engine { kGeneric, kUnrepeatable, kRoundsSums, kMakesNoPlan, kSound };
 
 #define REAL(name) reinterpret_cast<decltype(&(name))>(dlsym(real_library(), #name))
 
@@ -205,10 +205,12 @@ cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t handle,
   *count = 1;
   if (name == CUDNN_ATTR_ENGINEHEUR_RESULTS) {
     const bool is_fallback = self.number(CUDNN_ATTR_ENGINEHEUR_MODE) == CUDNN_HEUR_MODE_FALLBACK;
-    *count = is_fallback ? 1 : kSound;
-    for (int64_t i = 0; i < std::min(room, *count); ++i) fill(i, is_fallback ? int64_t{kSound} : i);
+    *count = is_fallback ? 2 : kSound;
+    for (int64_t i = 0; i < std::min(room, *count); ++i) fill(i, is_fallback ? kSound + i : i);
   } else if (name == CUDNN_ATTR_ENGINECFG_ENGINE) {
     fill(0, self.engine);
+  } else if (name == CUDNN_ATTR_ENGINE_GLOBAL_INDEX) {
+    *static_cast<int64_t*>(values) = self.engine;
   } else if (name == CUDNN_ATTR_ENGINE_NUMERICAL_NOTE) {
     auto* notes = static_cast<cudnnBackendNumericalNote_t*>(values);
     notes[0] = CUDNN_NUMERICAL_NOTE_TENSOR_CORE;
@@ -228,7 +230,7 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
   const Descriptor &chosen = ours(plan), &pack = ours(addresses);
   if (!chosen.is_final || !pack.is_final) return CUDNN_STATUS_BAD_PARAM_NOT_FINALIZED;
   Convolution work = chosen.convolution;
-  work.is_sound = chosen.engine == kSound && std::getenv("GPUSIM_BREAK_CUDNN") == nullptr;
+  work.is_sound = chosen.engine >= kSound && std::getenv("GPUSIM_BREAK_CUDNN") == nullptr;
   work.device = handle->device;
   const auto& ids = pack.values.at(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS);
   for (int i = 0; i < 3; ++i) {

@@ -136,8 +136,13 @@ class Conv2d(ImageRecipe):
         )
         y = self.result((t.x.shape[0], t.weight.shape[0], *sides))
         with self.b.writing(last(y), self.dtype) as target:
-            self.convolve(self.name, t.weight, t.bias, x=self.image(t.x), y=target, **desc)
+            self.convolve(
+                self.name, t.weight, t.bias, x=self.image(t.x), y=target, **desc, **self.addends(t)
+            )
         return (y,)
+
+    def addends(self, t: Tensors) -> dict[str, Ref]:
+        return {}
 
     def backward(self, t: Tensors, wanted: set[str]) -> dict[str, Ref | None]:
         d = self.gradients(t, wanted)
@@ -156,8 +161,17 @@ class Conv2d(ImageRecipe):
 
 
 class Conv3d(Conv2d):
-    name = "conv3d"
+    name, inputs = "conv3d", "x weight bias residual"
     fields = "stride_t stride_h stride_w pad_front pad_back pad_top pad_bottom pad_left pad_right"
+
+    def addends(self, t: Tensors) -> dict[str, Ref]:
+        return {} if t.residual is None else {"residual": self.image(t.residual)}
+
+    def backward(self, t: Tensors, wanted: set[str]) -> dict[str, Ref | None]:
+        d = super().backward(t, wanted)
+        if d["residual"] is not None:
+            self.b.call("copy", x=t.dy, y=d["residual"])
+        return d
 
 
 class GroupNorm(ImageRecipe):

@@ -52,6 +52,63 @@ class Attention(HeadsRecipe):
         return {**d}
 
 
+class NormedAttention(HeadsRecipe):
+    """RMSNorm and RoPE of q and k, which backward makes again, and then attention. The third option
+    counts the parts of a row that are normalised apart."""
+
+    name, results, extras = "normed_attention", "out", "lse"
+    inputs = "q k v q_gain k_gain cos sin"
+
+    def by_part(self, ref: Ref) -> Ref:
+        rows = ref.split(2, self.options[2])
+        return (rows if rows.merges(1) else self.b.copied(rows, ref.dtype)).merge(1)
+
+    def normalise(self, t: Tensors, name: str) -> tuple[Ref, dict[str, Ref | float | None]]:
+        """Returns the result, and what its backward takes."""
+        x = self.by_part(self.b.rows(getattr(t, name), getattr(t, name).dtype))
+        y = self.b.scratch(getattr(t, name).shape, self.options[0])
+        fields = {"x": x, "weight": getattr(t, f"{name}_gain"), "cos": t.cos, "sin": t.sin}
+        fields |= {
+            "stats": self.b.scratch((*x.shape[:2], 2), FLOAT32),
+            "rms": 1,
+            "eps": self.number,
+        }
+        self.b.call("layer_norm_forward", **fields, y=self.by_part(y))
+        return y, fields
+
+    def operands(self, **tensors: Ref) -> dict[str, Ref]:
+        return {
+            name: self.b.rows(self.by_head(ref), self.options[0]) for name, ref in tensors.items()
+        }
+
+    def forward(self, t: Tensors) -> Refs:
+        out = self.result(t)
+        lse = self.b.output(self.by_head(out).shape[:3], FLOAT32)
+        q, k = self.normalise(t, "q")[0], self.normalise(t, "k")[0]
+        self.b.call("attention_forward", **self.operands(q=q, k=k, v=t.v, out=out), lse=lse)
+        return out, lse
+
+    def backward(self, t: Tensors, wanted: set[str]) -> dict[str, Ref | None]:
+        d: dict[str, Ref | None] = {**(made := self.gradients(t))}
+        (q, of_q), (k, of_k) = self.normalise(t, "q"), self.normalise(t, "k")
+        dq, dk = (self.b.scratch(each.shape, each.dtype) for each in (q, k))
+        operands = self.operands(q=q, k=k, v=t.v, out=t.out, dout=t.dout, dq=dq, dk=dk)
+        with self.b.writing(self.by_head(made["v"]), self.options[0]) as dv:
+            self.b.call("attention_backward", **operands, lse=t.lse, dv=dv)
+        for name, fields, dy in (("q", of_q, dq), ("k", of_k, dk)):
+            gain = getattr(t, f"{name}_gain")
+            dgain = self.b.output(gain.shape, gain.dtype) if f"{name}_gain" in wanted else None
+            self.b.call(
+                "layer_norm_backward",
+                **fields,
+                dy=self.by_part(dy),
+                dx=self.by_part(made[name]),
+                dweight=dgain,
+            )
+            d[f"{name}_gain"] = dgain
+        return d
+
+
 class LinearAttention(HeadsRecipe):
     name, inputs, results, extras = "linear_attention", "q k v", "out", "state"
 

@@ -3,6 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -24,6 +25,17 @@ def _allows_tf32() -> bool:
     matmul = torch.backends.cuda.matmul
     precision = getattr(matmul, "fp32_precision", None)  # from PyTorch 2.9 on
     return bool(matmul.allow_tf32 if precision is None else precision == "tf32")
+
+
+@cache
+def device_objection(device: torch.device) -> str | None:
+    """For a card that is too old or not NVIDIA's, or a package that was built without nvcc."""
+    try:
+        if device.type == "cuda":
+            Stream(device.index, 0)
+    except Unsupported as error:
+        return str(error).partition(" ")[2]
+    return None
 
 
 class Adapter(threading.local):

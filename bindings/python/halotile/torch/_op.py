@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from halotile import _abi
 from halotile._program import Builder, Program, Ref
@@ -115,6 +116,13 @@ class Call:
         return self.backwards[key].run(tensors)
 
 
+def unserved_transform() -> str | None:
+    """Forward-mode differentiation would otherwise lose our ops' tangents in silence."""
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "torch.func and forward-mode differentiation are not implemented"
+    return "torch.jit.trace is not implemented" if torch._C._is_tracing() else None
+
+
 def _refuse_second_order(op: "Op") -> None:
     if torch.is_grad_enabled():  # or a gradient penalty would silently lose this op's term
         raise _abi.Unsupported(
@@ -160,6 +168,8 @@ class Op:
         """Returns the results. The first input is always given."""
         if torch.compiler.is_compiling() or _is_watched(inputs):
             return self.registered(*inputs, list(options), number)[: self.result_count]
+        if reason := unserved_transform():
+            raise _abi.Unsupported(f"{self.name}: {reason}; use PyTorch's op there")
         call = self._call(inputs, options, number)
         if torch.is_grad_enabled():
             return _Function.apply(call, *inputs)

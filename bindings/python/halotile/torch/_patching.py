@@ -1,8 +1,12 @@
 """Swaps a model's layers for ours, in place, by giving each a subclass with another forward."""
 
+import copy
+import importlib
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 from torch import nn
@@ -59,12 +63,33 @@ def _reduce(self: Any, protocol: int) -> Any:
     return _blank, (self._halotile_original,), self.__dict__
 
 
+def _until_unpatched(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
+    """Offloading and casting hooks keep the bound method that they found, even past `unpatch`."""
+
+    @wraps(ours)
+    def method(self: Any, *arguments: Any, **named: Any) -> Any:
+        if getattr(self, "_halotile_is_on", False):
+            return ours(self, *arguments, **named)
+        return theirs(self, *arguments, **named)
+
+    return method
+
+
+def _register_block(kind: type, original: type) -> None:
+    """diffusers' caches and layer skipping look a block up by its exact class."""
+    if original.__module__.startswith("diffusers.models.transformers."):
+        with suppress(ImportError, AttributeError, ValueError):
+            registry = importlib.import_module("diffusers.hooks._helpers").TransformerBlockRegistry
+            registry.register(kind, copy.copy(registry.get(original)))
+
+
 @cache
 def _patched_class(original: Any) -> Any:
     rule = _rule_of(original)
     assert rule is not None
     members = {
-        rule.method: rule.replacement,
+        rule.method: _until_unpatched(rule.replacement, getattr(original, rule.method)),
+        "_halotile_is_on": True,
         "_unpatched": getattr(original, rule.method),
         "_halotile_original": original,
         "_halotile_channels_last": None,  # for a layer that is made from this class, as LoRA's are
@@ -72,7 +97,9 @@ def _patched_class(original: Any) -> Any:
         "__module__": original.__module__,
     }
     # It keeps the name, since libraries pick layers by that.
-    return type(original)(original.__name__, (original,), members)
+    kind = type(original)(original.__name__, (original,), members)
+    _register_block(kind, original)
+    return kind
 
 
 def _channels_last_layers(model: nn.Module) -> set[nn.Module]:
@@ -130,3 +157,5 @@ def unpatch(model: nn.Module) -> None:
         if is_ours(layer):
             layer.__class__ = type(layer).__bases__[0]
             layer.__dict__.pop("_halotile_channels_last", None)
+        elif hasattr(layer, "_halotile_original"):  # its class has since been derived from ours
+            layer.__dict__["_halotile_is_on"] = False

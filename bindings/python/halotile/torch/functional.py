@@ -16,6 +16,7 @@ Padding = int | Sequence[int] | Sequence[Sequence[int]]
 TINY = 1e-30  # stands for a zero, which to the library means the default
 
 attention_op, linear_attention_op = Op(tokens.Attention), Op(tokens.LinearAttention)
+normed_attention_op = Op(tokens.NormedAttention)
 glu_op, layer_norm_op = Op(tokens.Glu), Op(tokens.LayerNorm)
 conv2d_op, conv3d_op = Op(images.Conv2d), Op(images.Conv3d)
 group_norm_op, resnet_op = Op(images.GroupNorm), Op(images.Resnet)
@@ -59,8 +60,15 @@ def _activation(op: str, name: str | None, codes: dict[str | None, int]) -> int:
 
 
 def is_channels_last(image: Tensor) -> bool:
-    """By PyTorch's habit, a tensor that is also contiguous counts as contiguous."""
-    return image.stride(1) == 1 and not image.is_contiguous()
+    """As PyTorch decides it: the strides grow in that order, and it is not also contiguous."""
+    if image.is_contiguous() or image.dim() < 4:
+        return False
+    least = 1
+    for dim in (1, *range(image.dim() - 1, 1, -1), 0):
+        if image.stride(dim) < least:
+            return False
+        least = image.stride(dim) * image.shape[dim]
+    return True
 
 
 def _require_constant(op: str, name: str, tensor: Tensor | None) -> None:
@@ -169,9 +177,11 @@ def conv3d(
     padding: Padding = 0,
     groups: int = 1,
     *,
+    residual: Tensor | None = None,
     channels_last: bool | None = None,
 ) -> Tensor:
-    """Over [N, C, T, H, W]. A causal 3x3x3 has a `padding` of (2, 0, 1, 1, 1, 1)."""
+    """Over [N, C, T, H, W]. A causal 3x3x3 has a `padding` of (2, 0, 1, 1, 1, 1). A `residual` of
+    the result's shape is added before that is rounded."""
     _require_dims("conv3d", 5, "[N, C, T, H, W] or [K, C, D, R, S]", x=x, weight=weight)
     if groups != 1:
         raise Unsupported(f"conv3d: groups is {groups}, but only 1 is implemented; use PyTorch's")
@@ -183,7 +193,7 @@ def conv3d(
         int(channels_last),
         *_geometry("conv3d", 3, stride, padding),
     )
-    y: Tensor = conv3d_op((x, weight, bias), options)[0]
+    y: Tensor = conv3d_op((x, weight, bias, residual), options)[0]
     return y
 
 
@@ -194,8 +204,11 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     act: str | None = None,
+    *,
+    channels_last: bool | None = None,
 ) -> Tensor:
-    """Over [N, C, ...]. `act="silu"` is fused. The result keeps x's memory format."""
+    """Over [N, C, ...]. `act="silu"` is fused. The result keeps x's memory format, unless
+    `channels_last` says otherwise."""
     if x.dim() < 2 or groups < 1 or x.shape[1] % groups:
         raise InvalidArgument(
             f"group_norm: x is {list(x.shape)} ([N, C, ...]), but groups = {groups} must divide "
@@ -209,7 +222,9 @@ def group_norm(
         if x.dim() > 4
         else x[(...,) + (None,) * (4 - x.dim())]
     )
-    options = (code_of(x.dtype), int(is_channels_last(image)), groups, activation)
+    if channels_last is None:
+        channels_last = is_channels_last(x)
+    options = (code_of(x.dtype), int(channels_last), groups, activation)
     y: Tensor = group_norm_op((image, weight, bias), options, eps or TINY)[0]
     return y if x.dim() == 4 else y.view(x.shape)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from halotile.torch import functional as ops
 from halotile.torch.functional import code_of, compute_dtype
+from halotile.torch.patches.layers import normalise
 from halotile.torch.patches.rules import (
     Layer,
     has_processor,
@@ -17,11 +18,29 @@ from halotile.torch.patches.rules import (
 )
 
 WIDEST_LINEAR_HEAD = 64
+Rope = tuple[Tensor, Tensor] | None
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = None) -> Tensor:
     """Over [batch, length, heads * dim]."""
     out: Tensor = ops.attention_op((q, k, v, mask), (code_of(compute_dtype(q)), heads, 0))[0]
+    return out
+
+
+def normalise_and_attend(
+    layer: Layer, q: Tensor, k: Tensor, v: Tensor, rope: Rope, heads: int, parts: int
+) -> Tensor:
+    """With the layer's RMSNorms, each over that many parts of a row."""
+    first, second = layer.norm_q, layer.norm_k
+    if not first.eps or first.eps != second.eps or type(first).__module__.startswith("diffusers"):
+        q, k = (
+            normalise(norm, x, rope=rope, heads=parts)[0] for norm, x in ((first, q), (second, k))
+        )
+        return attend(q, k, v, heads)
+    inputs = (q, k, v, first.weight, second.weight, *(rope or (None, None)))
+    out: Tensor = ops.normed_attention_op(
+        inputs, (code_of(compute_dtype(q)), heads, parts), first.eps
+    )[0]
     return out
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from halotile.torch.functional import compute_dtype
-from halotile.torch.patches.attention import attend
+from halotile.torch.patches.attention import Rope, attend, normalise_and_attend
 from halotile.torch.patches.layers import normalise
 from halotile.torch.patches.rules import (
     Layer,
@@ -17,8 +17,6 @@ from halotile.torch.patches.rules import (
     takes,
     unfusable,
 )
-
-Rope = tuple[Tensor, Tensor] | None
 
 
 def processor_objection(layer: Layer, name: str) -> str | None:
@@ -38,14 +36,19 @@ def attention_objection(layer: Layer) -> str | None:
     return processor_objection(layer, "FluxAttnProcessor") or unfusable(layer, **norms)
 
 
-def _heads(layer: Layer, x: Tensor, rope: Rope, is_text: bool) -> list[Tensor]:
-    """q and k, normalised and rotated, and v."""
+def _project(layer: Layer, x: Tensor, is_text: bool) -> tuple[Tensor, Tensor, Tensor]:
     if layer.fused_projections:
         q, k, v = (layer.to_added_qkv if is_text else layer.to_qkv)(x).chunk(3, dim=-1)
     elif is_text:
         q, k, v = layer.add_q_proj(x), layer.add_k_proj(x), layer.add_v_proj(x)
     else:
         q, k, v = layer.to_q(x), layer.to_k(x), layer.to_v(x)
+    return q, k, v
+
+
+def _heads(layer: Layer, x: Tensor, rope: Rope, is_text: bool) -> list[Tensor]:
+    """q and k, normalised and rotated, and v."""
+    q, k, v = _project(layer, x, is_text)
     norms = (layer.norm_added_q, layer.norm_added_k) if is_text else (layer.norm_q, layer.norm_k)
     heads = q.shape[-1] // layer.head_dim
     return [
@@ -75,6 +78,10 @@ def attention(
         attention_mask = attention_mask[:, None, None]  # as diffusers takes it: a row a sample
     if rope is not None:
         rope = rope[0].to(x.device), rope[1].to(x.device)
+    if text is None and attention_mask is None:
+        q, k, v = _project(self, x, False)
+        heads = q.shape[-1] // self.head_dim
+        return normalise_and_attend(self, q, k, v, rope, heads, heads)
     if text is None:
         q, k, v = _heads(self, x, rope, False)
         return attend(q, k, v, q.shape[-1] // self.head_dim, attention_mask)

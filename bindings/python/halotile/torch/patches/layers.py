@@ -6,19 +6,20 @@ import torch
 from torch import Tensor
 
 from halotile.torch import functional as ops
-from halotile.torch.patches.rules import Layer, is_plain, is_swapped, replaces, takes
+from halotile.torch.patches.rules import (
+    Layer,
+    conv_objection,
+    is_plain,
+    is_swapped,
+    replaces,
+    takes,
+    takes_conv,
+)
 
 SILUS = ("SiLU",)
-
-
-def conv_objection(conv: Layer) -> str | None:
-    if max(conv.dilation) > 1:
-        return f"dilation {conv.dilation} is not implemented"
-    if conv.padding_mode != "zeros":
-        return f"padding_mode {conv.padding_mode!r} is not implemented"
-    if len(conv.kernel_size) == 3 and conv.groups > 1:
-        return "groups are not implemented in 3D"
-    return "it has no channels" if conv.in_channels * conv.out_channels == 0 else None
+# In half precision, RMSNorm's default was once that dtype's epsilon, and is now fp32's.
+_SMALL = torch.full((1,), 2**-7, dtype=torch.bfloat16, device="cpu")
+DEFAULT_EPS_IS_FP32S = float(torch.rms_norm(_SMALL, (1,))) > 0.5
 
 
 def padding_of(conv: Layer) -> Any:
@@ -52,14 +53,14 @@ def is_same_3x3(conv: Layer) -> bool:
 
 @replaces("torch.Conv2d", "convolution", conv_objection, is_leaf=True)
 def conv2d(self: Layer, input: Tensor) -> Any:
-    if not takes(self, input):
+    if not takes_conv(self, input):
         return self._unpatched(input)
     return convolve(self, input[None])[0] if input.dim() == 3 else convolve(self, input)
 
 
 @replaces("torch.Conv3d", "3D convolution", conv_objection, is_leaf=True)
 def conv3d(self: Layer, input: Tensor) -> Any:
-    if not takes(self, input):
+    if not takes_conv(self, input):
         return self._unpatched(input)
     video = input[None] if input.dim() == 4 else input
     y = ops.conv3d(
@@ -77,7 +78,10 @@ def conv3d(self: Layer, input: Tensor) -> Any:
 def group_norm(self: Layer, input: Tensor) -> Any:
     if not takes(self, input):
         return self._unpatched(input)
-    return ops.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+    layout = input.stride(1) == 1 if self._halotile_channels_last else None
+    return ops.group_norm(
+        input, self.num_groups, self.weight, self.bias, self.eps, channels_last=layout
+    )
 
 
 def row_norm_objection(norm: Layer) -> str | None:
@@ -87,7 +91,9 @@ def row_norm_objection(norm: Layer) -> str | None:
 
 def normalise(norm: Layer, x: Tensor, **fused: Any) -> tuple[Tensor, Tensor]:
     """Any of the swapped row norms, with `fused_norm`'s keywords."""
-    eps = torch.finfo(x.dtype).eps if norm.eps is None else norm.eps
+    eps = norm.eps
+    if eps is None:
+        eps = torch.finfo(torch.float32 if DEFAULT_EPS_IS_FP32S else x.dtype).eps
     rms = type(norm).__name__ == "RMSNorm"
     return ops.fused_norm(x, norm.weight, getattr(norm, "bias", None), eps, rms=rms, **fused)
 

@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from halotile.torch._adapter import DEVICE_TYPES
+from halotile.torch._adapter import DEVICE_TYPES, device_objection
+from halotile.torch._op import unserved_transform
 
 Layer = Any  # diffusers is not imported, so its classes are known by their names
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -77,8 +78,25 @@ def is_plain(layer: Layer, *names: str) -> bool:
     )
 
 
+def conv_objection(conv: Layer) -> str | None:
+    if max(conv.dilation) > 1:
+        return f"dilation {conv.dilation} is not implemented"
+    if conv.padding_mode != "zeros":
+        return f"padding_mode {conv.padding_mode!r} is not implemented"
+    if "_conv_forward" in conv.__dict__:
+        return "its _conv_forward is overridden"
+    if len(conv.kernel_size) == 3 and conv.groups > 1:
+        return "groups are not implemented in 3D"
+    return "it has no channels" if conv.in_channels * conv.out_channels == 0 else None
+
+
 def is_swapped(layer: Layer, *names: str) -> bool:
-    return is_plain(layer, *names) and hasattr(layer, "_halotile_original")
+    """A convolution's options may change after `patch`, as for seamless tiling."""
+    return (
+        is_plain(layer, *names)
+        and hasattr(layer, "_halotile_original")
+        and not (isinstance(layer, torch.nn.Conv2d | torch.nn.Conv3d) and conv_objection(layer))
+    )
 
 
 def unfusable(block: Layer, **kinds: str) -> str | None:
@@ -104,12 +122,20 @@ def note_fallback(layer: Layer, reason: str) -> None:
 
 def takes(layer: Layer, x: Tensor) -> bool:
     """Whether our kernels can run on x. If not, it warns."""
-    if x.dtype in FLOATS and (x.device.type in DEVICE_TYPES or x.is_meta) and not x.is_nested:
-        return True
-    note_fallback(
-        layer, f"its input is {x.dtype} on {x.device.type}" + ", and nested" * x.is_nested
-    )
-    return False
+    reason = None
+    if x.dtype not in FLOATS or x.is_nested or not (x.device.type in DEVICE_TYPES or x.is_meta):
+        reason = f"its input is {x.dtype} on {x.device.type}" + ", and nested" * x.is_nested
+    elif not torch.compiler.is_compiling():
+        reason = unserved_transform() or device_objection(x.device)
+    if reason:
+        note_fallback(layer, reason)
+    return not reason
+
+
+def takes_conv(conv: Layer, x: Tensor) -> bool:
+    if reason := conv_objection(conv):
+        note_fallback(conv, reason)
+    return not reason and takes(conv, x)
 
 
 def is_constant(layer: Layer, *tensors: Tensor | None) -> bool:

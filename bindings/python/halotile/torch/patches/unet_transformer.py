@@ -93,10 +93,19 @@ def transformer_objection(block: Layer) -> str | None:
     return None
 
 
+def first_objection(block: Layer) -> str | None:
+    """Later, each sublayer decides for itself."""
+    if reason := transformer_objection(block):
+        return reason
+    if are_linear(block.attn1.to_q) or are_linear(block.attn2.to_q) or are_linear(block.ff.net[2]):
+        return None
+    return "its Linear layers are wrapped or hooked, so its layers run one by one"
+
+
 @replaces(
     "diffusers.BasicTransformerBlock",
     "LayerNorm + attention or GEGLU + Linear layers + residual",
-    transformer_objection,
+    first_objection,
 )
 def transformer_block(
     self: Layer,

@@ -7,19 +7,23 @@ from torch import Tensor
 
 from halotile.torch import functional as ops
 from halotile.torch.functional import compute_dtype
-from halotile.torch.patches.attention import attend
-from halotile.torch.patches.flux import Rope, processor_objection
-from halotile.torch.patches.layers import conv_objection, normalise
+from halotile.torch.patches.attention import Rope, attend, normalise_and_attend
+from halotile.torch.patches.flux import processor_objection
+from halotile.torch.patches.layers import SILUS, normalise
 from halotile.torch.patches.rules import (
     Layer,
+    conv_objection,
     is_constant,
+    is_plain,
     note_fallback,
     replaces,
     takes,
+    takes_conv,
     unfusable,
 )
 
 TEXT_TOKENS = 512  # Wan puts an image's tokens before this many
+CACHED_FRAMES = 2
 
 
 def attention_objection(layer: Layer) -> str | None:
@@ -31,8 +35,12 @@ def attention_objection(layer: Layer) -> str | None:
 
 
 def _table(values: Tensor, first: int) -> Tensor:
-    """[1, L, 1, dim] as [L, dim]. Wan reads one value of each pair."""
-    return values[0, :, 0, first::2].float().repeat_interleave(2, dim=-1)
+    """[1, L, 1, dim] as [L, dim]. Wan reads one value of each pair. All blocks are given the same
+    tensor, so the table stays with it."""
+    kept: dict[str, Tensor] = {} if torch.compiler.is_compiling() else values.__dict__
+    if "_halotile_table" not in kept:
+        kept["_halotile_table"] = values[0, :, 0, first::2].float().repeat_interleave(2, dim=-1)
+    return kept["_halotile_table"]
 
 
 @replaces("diffusers.WanAttention", "QK-norm + RoPE, and fused attention", attention_objection)
@@ -55,17 +63,19 @@ def attention(
         return self._unpatched(x, context, attention_mask, rotary_emb, **named)
     rope = rotary_emb and (_table(rotary_emb[0], 0), _table(rotary_emb[1], 1))
     context = x if context is None else context
-    q = normalise(self.norm_q, self.to_q(x), rope=rope)[0]
-    of_image = None
-    if self.add_k_proj is not None:
-        image, context = context[:, :-TEXT_TOKENS], context[:, -TEXT_TOKENS:]
-        of_image = attend(
+    q = self.to_q(x)
+    if self.add_k_proj is None:
+        out = normalise_and_attend(
+            self, q, self.to_k(context), self.to_v(context), rope, self.heads, 1
+        )
+    else:
+        q = normalise(self.norm_q, q, rope=rope)[0]
+        image, text = context[:, :-TEXT_TOKENS], context[:, -TEXT_TOKENS:]
+        k = normalise(self.norm_k, self.to_k(text), rope=rope)[0]
+        out = attend(q, k, self.to_v(text), self.heads) + attend(
             q, self.norm_added_k(self.add_k_proj(image)), self.add_v_proj(image), self.heads
         )
-    out = attend(
-        q, normalise(self.norm_k, self.to_k(context), rope=rope)[0], self.to_v(context), self.heads
-    )
-    return self.to_out[1](self.to_out[0](out if of_image is None else out + of_image))
+    return self.to_out[1](self.to_out[0](out))
 
 
 def block_objection(block: Layer) -> str | None:
@@ -99,18 +109,70 @@ def transformer_block(
     return torch.addcmul(x, gate3, self.ffn(normed)).type_as(x)
 
 
+def convolve_after(
+    conv: Layer, x: Tensor, earlier: Tensor | None, residual: Tensor | None = None
+) -> Tensor:
+    """The frames of an earlier chunk take the place of padding."""
+    left, right, top, bottom, front, back = conv._padding
+    if earlier is not None and front > 0:
+        x = torch.cat([earlier.to(x.device).movedim(1, -1), x.movedim(1, -1)], dim=1).movedim(-1, 1)
+        front -= earlier.shape[2]
+    return ops.conv3d(
+        x[:, :, -front:] if front < 0 else x,
+        conv.weight,
+        conv.bias,
+        conv.stride,
+        (max(front, 0), back, top, bottom, left, right),
+        residual=residual,
+        channels_last=conv._halotile_channels_last,
+    )
+
+
 @replaces("diffusers.WanCausalConv3d", "causal 3D convolution", conv_objection, is_leaf=True)
 def causal_conv(self: Layer, x: Tensor, cache_x: Tensor | None = None) -> Any:
-    left, right, top, bottom, front, back = self._padding
-    earlier = 0 if cache_x is None or front == 0 else cache_x.shape[2]
-    if earlier > front or not takes(self, x):
-        return self._unpatched(x, cache_x)
-    if cache_x is not None and earlier > 0:
-        x = torch.cat([cache_x.to(x.device).movedim(1, -1), x.movedim(1, -1)], dim=1).movedim(-1, 1)
-    padding = (front - earlier, back, top, bottom, left, right)
-    return ops.conv3d(
-        x, self.weight, self.bias, self.stride, padding, channels_last=self._halotile_channels_last
-    )
+    return convolve_after(self, x, cache_x) if takes_conv(self, x) else self._unpatched(x, cache_x)
+
+
+def residual_block_objection(block: Layer) -> str | None:
+    if not is_plain(block.nonlinearity, *SILUS):
+        return "its activation is unusual, so its layers run one by one"
+    return unfusable(block, conv1="WanCausalConv3d", conv2="WanCausalConv3d")
+
+
+def swap_cached_frames(x: Tensor, cache: list[Any] | None, position: list[int]) -> Tensor | None:
+    """Leaves the latest frames for the next chunk, and returns those that the last one left."""
+    if cache is None:
+        return None
+    earlier: Tensor | None = cache[position[0]]
+    latest = x[:, :, -CACHED_FRAMES:].clone()
+    if earlier is not None and latest.shape[2] < CACHED_FRAMES:
+        latest = torch.cat([earlier[:, :, -1:].to(x.device), latest], dim=2)
+    cache[position[0]] = latest
+    position[0] += 1
+    return earlier
+
+
+@replaces(
+    "diffusers.WanResidualBlock", "causal 3D convolution + residual", residual_block_objection
+)
+def residual_block(
+    self: Layer, x: Tensor, feat_cache: list[Any] | None = None, feat_idx: Any = None
+) -> Any:
+    has_position = {} if feat_idx is None else {"feat_idx": feat_idx}
+    if (
+        (feat_cache is not None and not has_position)
+        or residual_block_objection(self)
+        or not takes(self, x)
+    ):
+        return self._unpatched(x, feat_cache, **has_position)
+    shortcut = self.conv_shortcut(x)
+    x = self.nonlinearity(self.norm1(x))
+    x = convolve_after(self.conv1, x, swap_cached_frames(x, feat_cache, feat_idx))
+    x = self.dropout(self.nonlinearity(self.norm2(x)))
+    earlier = swap_cached_frames(x, feat_cache, feat_idx)
+    if shortcut.dtype != compute_dtype(x):  # the sum keeps the wider one
+        return convolve_after(self.conv2, x, earlier) + shortcut
+    return convolve_after(self.conv2, x, earlier, shortcut)
 
 
 @replaces("diffusers.WanRMS_norm", "RMSNorm", is_leaf=True)
