@@ -86,7 +86,9 @@ def run_all(prefix, pattern, **machine):
 
     def run_one(case):
         start = time.monotonic()
-        own = machine | ({"exact": False} if re.search(TOO_LONG_FOR_EXACT, case[1]) else {})
+        own = machine | (
+            {"exact": False, "patience": 3600} if re.search(TOO_LONG_FOR_EXACT, case[1]) else {}
+        )
         result, launches = records("coverage", *command(case, prefix), **own)
         return time.monotonic() - start, case, result, launches
 
@@ -113,8 +115,11 @@ def test_passes(machine, capsys):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("arch", "pattern"), [("sm_89", "/cuda$"), ("sm_90a", "")])
+@pytest.mark.parametrize(
+    ("arch", "pattern"), [("sm_89", "/cuda$"), ("sm_90a", r"^(?!Attention\.A3.*/cuda$)")]
+)
 def test_passes_at_full_length_with_the_rounding_of_real_tensor_cores(arch, pattern):
+    """By default, A3 takes the same kernels on both, and a quarter of an hour."""
     assert any(run_all((), pattern, arch=arch, exact=True, seed=9).values())
 
 

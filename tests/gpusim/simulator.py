@@ -24,7 +24,7 @@ def program(name):
     return BUILD / "gpusim" / name
 
 
-def run(*arguments, **options):
+def run(*arguments, patience=PATIENCE, **options):
     """Runs gpusim. `blocks_over=4` is --blocks-over=4, and `dry=True` is --dry."""
     flags = [
         f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
@@ -32,7 +32,7 @@ def run(*arguments, **options):
         if value is not False
     ]
     command = [GPUSIM, *flags, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False)
+    return subprocess.run(command, capture_output=True, text=True, timeout=patience, check=False)
 
 
 def passes(*arguments, **options):
