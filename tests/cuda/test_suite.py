@@ -119,7 +119,7 @@ def test_passes(machine, capsys):
     ("arch", "pattern"), [("sm_89", "/cuda$"), ("sm_90a", r"^(?!Attention\.A3.*/cuda$)")]
 )
 def test_passes_at_full_length_with_the_rounding_of_real_tensor_cores(arch, pattern):
-    """By default, A3 takes the same kernels on both, and a quarter of an hour."""
+    """By default, A3 takes the same kernels on both, and over ten minutes."""
     assert any(run_all((), pattern, arch=arch, exact=True, seed=9).values())
 
 

@@ -279,6 +279,8 @@ TEST_P(Attention, A2HeadDimsThatFitNoBlock) {
 // A launch grid's second and third axes stop at 65535.
 TEST_P(Attention, A3MoreSamplesOrHeadsThanAGridAxisHolds) {
   HT_SKIP_IF_BRIEF();
+  if (backend().kernel != nullptr && is_simulated(backend().device))
+    GTEST_SKIP() << "so many of Hopper's tiles are too long for the simulator";
   static const AttentionInputs in = make_inputs({"grid", 65536, 1, 4, 4, 16, 16}, HT_FLOAT16);
   static const Results expected = reference_attention(in);
   AttentionTensors tensors{Tensor(in.q), Tensor(in.k), Tensor(in.v), Tensor(in.dout)};

@@ -1,6 +1,4 @@
 // What only Hopper's convolution kernels have. The other suites also run on them, as cuda_sm90.
-#include <cmath>
-
 #include "tests/kernels/conv_runner.hpp"
 #include "tests/support/kernel_log.hpp"
 
@@ -80,15 +78,16 @@ TEST_P(HopperConv, MatchesFp64ForRandomLayersTilesAndLayouts) {
   });
 }
 
-// Each tile is whole on one block, or in a few parts, so its sums restart several times.
-TEST_P(HopperConv, WeightGradientOfManyPixelsHardlyDrifts) {
-  HT_SKIP_IF_BRIEF();
-  ConvInputs in = make_conv_inputs({"drift", {1, 600, 500, 8}, {8, 2, 1}}, HT_BFLOAT16);
-  for (Array* array : {&in.x, &in.dy})
-    *array = array->mapped([](double x) { return std::abs(x); }).rounded(HT_BFLOAT16);
-  const Tensor dw(HT_FLOAT32, in.w.shape);
-  kConvBackward.run({.x = Tensor(in.x), .w = Tensor(in.w), .dy = Tensor(in.dy), .dw = dw}, stream);
-  EXPECT_TRUE(is_close(dw.read(), reference_conv(in).at("dw"), 1e-4));
+// With two multiprocessors, the sums restart within a part of a tile, and within a whole one.
+TEST_P(HopperConv, WeightGradientRestartsItsSums) {
+  for (const ConvCase& c :
+       {ConvCase{"parts", {1, 200, 200, 8}, {8, 2, 1}}, {"whole", {1, 136, 136, 72}, {8, 1, 2}}}) {
+    const ConvInputs in = make_conv_inputs(c, HT_BFLOAT16);
+    const Tensor dw(HT_FLOAT32, in.w.shape);
+    kConvBackward.run({.x = Tensor(in.x), .w = Tensor(in.w), .dy = Tensor(in.dy), .dw = dw},
+                      stream);
+    EXPECT_TRUE(is_close(dw.read(), reference_conv(in).at("dw"), 1e-4)) << c.name;
+  }
 }
 
 }  // namespace

@@ -103,7 +103,9 @@ TEST_P(Conv, WeightGradientOfManyPixelsDoesNotDrift) {
     *array = array->mapped([](double x) { return std::abs(x); }).rounded(HT_BFLOAT16);
   const Tensor dw(HT_FLOAT32, in.w.shape);
   kConvBackward.run({.x = Tensor(in.x), .w = Tensor(in.w), .dy = Tensor(in.dy), .dw = dw}, stream);
-  EXPECT_TRUE(is_close(dw.read(), reference_conv(in).at("dw")));
+  // Hopper's sums are eight times as long, since cutting one stalls its tensor cores.
+  const double limit = backend().kernel != nullptr ? 1e-4 : tolerance(HT_FLOAT32);
+  EXPECT_TRUE(is_close(dw.read(), reference_conv(in).at("dw"), limit));
 }
 
 HT_GPU_SUITE(Tf32Conv);
