@@ -47,6 +47,11 @@ HARMLESS = {
             r"tile.cuh:86, from streamed",
             "this kernel starts no copy past its last step",
         ),
+        (
+            "bar.sync",
+            r"linear_attention_cuda.cu:161 .*PassE3E",
+            "with no sums to make, a thread next overwrites only what it alone has just read",
+        ),
     ],
     "sm_90a": [
         ("mbarrier.try_wait", "pipeline.cuh:62,", "a loader outlives the others only to trap"),
