@@ -11,6 +11,7 @@ include(cmake/library.cmake)
 include(cmake/cuda.cmake)
 
 add_custom_target(programs DEPENDS halotile)  # what plain make builds
+include(cmake/gloo.cmake)
 if(CUDA_MAJOR AND NOT HALOTILE_SANITIZE)
   include(cmake/backend.cmake)
   add_dependencies(programs halotile_cuda)

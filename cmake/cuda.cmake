@@ -23,6 +23,9 @@ find_path(CUBLASLT_INCLUDE_DIR cublasLt.h NO_CACHE HINTS ${CUDA_INCLUDE_DIR} ${b
 # Optional. Version 9 is the first to have this header.
 file(GLOB cudnn_beside_torch ${PROJECT_SOURCE_DIR}/.venv/lib/*/site-packages/nvidia/cudnn/include)
 find_path(CUDNN_INCLUDE_DIR cudnn_graph.h NO_CACHE HINTS ${CUDA_INCLUDE_DIR} ${cudnn_beside_torch})
+# Optional too, for more than one GPU.
+file(GLOB nccl_beside_torch ${PROJECT_SOURCE_DIR}/.venv/lib/*/site-packages/nvidia/nccl/include)
+find_path(NCCL_INCLUDE_DIR nccl.h NO_CACHE HINTS ${CUDA_INCLUDE_DIR} ${nccl_beside_torch})
 
 if(major GREATER_EQUAL 12 AND CUDA_INCLUDE_DIR AND CUDA_RUNTIME AND CUBLASLT_INCLUDE_DIR)
   set(CUDA_MAJOR ${major})

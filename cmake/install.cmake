@@ -23,6 +23,8 @@ endif()
 # What pip puts into the Python package. A wheel holds no links, so the library has one name there.
 install(FILES $<TARGET_FILE:halotile> DESTINATION halotile/lib RENAME libhalotile.so
   COMPONENT python EXCLUDE_FROM_ALL)
-if(TARGET halotile_cuda)
-  install(TARGETS halotile_cuda LIBRARY DESTINATION halotile/lib COMPONENT python EXCLUDE_FROM_ALL)
-endif()
+foreach(module halotile_cuda halotile_gloo)
+  if(TARGET ${module})
+    install(TARGETS ${module} LIBRARY DESTINATION halotile/lib COMPONENT python EXCLUDE_FROM_ALL)
+  endif()
+endforeach()

@@ -4,7 +4,7 @@ include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS runtime/*.cpp kernels/*.cpp comm/*.cpp capi/*.cpp)
-list(FILTER sources EXCLUDE REGEX "_cuda\\.cpp$")
+list(FILTER sources EXCLUDE REGEX "_(cuda|gloo)\\.cpp$")
 set(simd_sources ${sources})
 list(FILTER simd_sources INCLUDE REGEX "_simd\\.cpp$")
 
@@ -13,6 +13,7 @@ target_include_directories(halotile
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
   PRIVATE ${PROJECT_SOURCE_DIR})
 set_source_files_properties(capi/status.cpp runtime/gpu.cpp runtime/backend_cuda.cpp
+  comm/job.cpp comm/transport/transport_gloo.cpp
   PROPERTIES COMPILE_DEFINITIONS HT_VERSION="${PROJECT_VERSION}")
 target_link_libraries(halotile PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(halotile PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/capi/exports.map)

@@ -1,67 +1,125 @@
 #include "comm/algorithms.hpp"
 
-#include "kernels/elementwise/elementwise.hpp"
-
 namespace ht {
+namespace {
 
-static_assert(kMaxElementwiseInputs >= HT_MAX_RANKS + 1);
+constexpr int64_t kPieceAlignment = 64;
 
-Partition Partition::even(int64_t total, int size) {
-  Partition partition;
-  for (int rank = 0; rank < size; ++rank) partition.add_part(even_part(total, size, rank).count);
-  return partition;
-}
+// Some elements of one owner's part, and where they lie among the bytes that each rank sends it.
+struct Piece {
+  const Split* split;
+  Range elements;  // from the start of the part
+  int64_t offset;
 
-uint64_t Partition::digest() const {
-  uint64_t digest = 0;
-  for (const int64_t end : ends_) digest = add_to_digest(digest, end);
-  return digest;
-}
+  Bytes in_whole(int owner) const {
+    return bytes_of(split->place_of(owner).data(), split->dtype, elements);
+  }
+};
 
-void gather_parts(const Channel& channel, const Partition& partition, DType dtype, std::byte* part,
-                  std::byte* whole) {
-  const auto own = bytes_of(part, dtype, {0, partition[channel.rank].count});
-  Transfer transfers[HT_MAX_RANKS];
-  for (int rank = 0; rank < channel.size; ++rank)
-    transfers[rank] = {own, bytes_of(whole, dtype, partition[rank])};
-  channel.exchange(transfers);
-  if (const auto place = transfers[channel.rank].receive; place.data() != own.data())
-    std::ranges::copy(own, place.begin());
-}
+// Walks through one owner's parts, as much at a time as a rank's share of the inbox holds.
+class Cursor {
+ public:
+  Cursor(std::span<const Split> splits, int owner) : rest_(splits), owner_(owner) {}
 
-void reduce_to_owners(const Channel& channel, const Partition& partition, DType dtype,
-                      std::byte* whole, std::byte* part, Reduction reduction) {
-  const int64_t chunk = Channel::kInboxBytes / size_of(dtype);
-  int64_t longest = 1;  // an empty call is still compared
-  for (int rank = 0; rank < channel.size; ++rank)
-    longest = std::max(longest, partition[rank].count);
+  const std::vector<Piece>& pieces() const { return pieces_; }
 
-  for (int64_t done = 0; done < longest; done += chunk) {
-    const auto piece_of = [&](int rank) {
-      const Range place = partition[rank];
-      const int64_t skipped = std::min(done, place.count);
-      return bytes_of(whole, dtype,
-                      {place.first + skipped, std::min(chunk, place.count - skipped)});
-    };
-    const auto own = piece_of(channel.rank);
-    Transfer transfers[HT_MAX_RANKS];
-    for (int rank = 0; rank < channel.size; ++rank) {
-      if (channel.rank < reduction.contributors) transfers[rank].send = piece_of(rank);
-      if (rank < reduction.contributors)
-        transfers[rank].receive = {channel.inboxes + rank * Channel::kInboxBytes, own.size()};
+  // False once nothing is left.
+  bool advance(int64_t room) {
+    pieces_.clear();
+    for (int64_t used = 0; !rest_.empty() && used < room;) {
+      const Split& split = rest_.front();
+      const int64_t left = split.partition[owner_].count - done_;
+      const int64_t count = std::min(left, (room - used) / size_of(split.dtype));
+      if (count > 0) pieces_.push_back({&split, {done_, count}, used});
+      used += round_up(count * size_of(split.dtype), kPieceAlignment);
+      done_ = count < left ? done_ + count : 0;
+      if (count == left) rest_ = rest_.subspan(1);
     }
-    channel.exchange(transfers);
-    if (own.empty()) continue;
+    return !pieces_.empty();
+  }
 
-    const auto as_view = [&](std::byte* data) {
-      return View::dense(data, dtype, {static_cast<int64_t>(own.size()) / size_of(dtype)});
-    };
-    Elementwise fold{reduction.formula, {}, as_view(part + done * size_of(dtype))};
-    if (reduction.accumulates) fold.inputs.push_back(fold.output);
-    for (int rank = 0; rank < reduction.contributors; ++rank)
-      fold.inputs.push_back(
-          as_view(rank == channel.rank ? own.data() : transfers[rank].receive.data()));
-    run_on_cpu(std::move(fold), channel.cpu);
+ private:
+  std::span<const Split> rest_;
+  int owner_;
+  int64_t done_ = 0;
+  std::vector<Piece> pieces_;
+};
+
+void reduce_round(Channel& channel, const std::vector<Cursor>& owners, int64_t share,
+                  Reduction reduction) {
+  const int rank = channel.rank();
+  const std::vector<Piece>& own = owners[rank].pieces();
+  for (int peer = 0; peer < channel.size(); ++peer) {
+    if (peer == rank) continue;
+    if (rank < reduction.contributors)
+      for (const Piece& piece : owners[peer].pieces()) channel.send(peer, piece.in_whole(peer));
+    if (peer < reduction.contributors)
+      for (const Piece& piece : own)
+        channel.receive(peer, channel.inbox().subspan(peer * share + piece.offset,
+                                                      piece.in_whole(rank).size()));
+  }
+  channel.exchange();
+  for (const Piece& piece : own)
+    channel.fold({.reduction = reduction.kind,
+                  .dtype = piece.split->dtype,
+                  .elements = piece.elements.count,
+                  .output = bytes_of(piece.split->part, piece.split->dtype, piece.elements).data(),
+                  .accumulates = reduction.accumulates,
+                  .terms = reduction.contributors,
+                  .arrivals = channel.size() > 1 ? channel.inbox().data() + piece.offset : nullptr,
+                  .spacing = share,
+                  .own_index = rank,
+                  .own = piece.in_whole(rank).data()});
+}
+
+// Right after a round's reduction, while its results are still in the cache.
+void gather_round(Channel& channel, const std::vector<Cursor>& owners) {
+  const int rank = channel.rank();
+  for (int peer = 0; peer < channel.size(); ++peer) {
+    if (peer == rank) continue;
+    for (const Piece& piece : owners[rank].pieces()) channel.send(peer, piece.in_whole(rank));
+    for (const Piece& piece : owners[peer].pieces()) channel.receive(peer, piece.in_whole(peer));
+  }
+  channel.exchange();
+}
+
+}  // namespace
+
+void gather_parts(Channel& channel, std::span<const Split> splits) {
+  if (channel.try_gather(splits)) return;
+  const int rank = channel.rank();
+  for (const Split& split : splits) {
+    for (int peer = 0; peer < channel.size(); ++peer) {
+      if (peer == rank) continue;
+      channel.send(peer, split.own(rank));
+      channel.receive(peer, split.place_of(peer));
+    }
+  }
+  channel.exchange();
+  for (const Split& split : splits) channel.copy(split.own(rank), split.place_of(rank).data());
+}
+
+void reduce_to_owners(Channel& channel, std::span<const Split> splits, Reduction reduction) {
+  if (!reduction.accumulates && channel.size() == 1) {
+    for (const Split& split : splits) channel.copy(split.all(), split.part);
+    return;
+  }
+  if (!reduction.accumulates && reduction.contributors == channel.size() &&
+      channel.try_inexact_reduce(splits, reduction.kind, reduction.to_all))
+    return;
+
+  // One rank alone receives nothing.
+  const int64_t room = channel.size() > 1 ? std::ssize(channel.inbox()) : int64_t{1} << 60;
+  const int64_t share = room / channel.size() / kPieceAlignment * kPieceAlignment;
+  std::vector<Cursor> owners;
+  owners.reserve(channel.size());
+  for (int owner = 0; owner < channel.size(); ++owner) owners.emplace_back(splits, owner);
+  for (;;) {
+    bool any_left = false;
+    for (Cursor& owner : owners) any_left |= owner.advance(share);
+    if (!any_left) return;
+    reduce_round(channel, owners, share, reduction);
+    if (reduction.to_all) gather_round(channel, owners);
   }
 }
 

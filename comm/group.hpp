@@ -1,59 +1,37 @@
-// One rank's membership of a group: joining, leaving, and the order of its collectives.
+// Some of a job's ranks, as one of them sees them. Copies are the same group.
 #pragma once
 
-#include <functional>
-#include <memory>
-
-#include "comm/liveness.hpp"
-#include "comm/transport.hpp"
-#include "runtime/memory.hpp"
+#include "comm/channel.hpp"
 #include "runtime/stream.hpp"
 
 namespace ht {
 
-// What a collective works with once its turn has come.
-struct Channel {
-  static constexpr int64_t kInboxBytes = int64_t{512} << 10;
-
-  int rank, size;
-  const Call& call;
-  Transport& transport;
-  std::byte* inboxes;  // kInboxBytes for each rank
-  Cpu cpu;
-
-  void exchange(std::span<const Transfer> by_rank) const { transport.exchange(call, by_rank); }
-};
+class Job;
 
 class Group {
  public:
   explicit Group(const ht_group_desc& desc);
-  ~Group();
-  Group(const Group&) = delete;
-  Group& operator=(const Group&) = delete;
+  Group(const Group& parent, std::span<const int32_t> ranks);
 
-  int rank() const { return desc_.rank; }
-  int size() const { return desc_.size; }
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(party_->ranks.size()); }
+  int64_t job_rank(int rank) const { return party_->ranks[rank]; }
+  Job& job() const { return *job_; }
 
-  void abort(const std::string& reason);
-  // Throws the group's failure, if it has one or a rank is gone.
-  void check_usable(const Call& call);
+  // Throws what enqueue would, for callers that queue other work first.
+  void check_usable(const Stream& stream) const;
 
-  // If so, a collective is at most a copy. Refuses a GPU in a larger group.
-  bool is_alone_on_gpu(const Stream& stream) const;
-  // Queues a collective after the group's previous one, on whichever stream that was.
-  Marker enqueue(Stream& stream, Call call, std::function<void(const Channel&)> collective);
+  // Queues a collective. `outputs` is all that the body writes.
+  Marker enqueue(Stream& stream, Signature signature, std::vector<Bytes> outputs,
+                 std::function<void(Channel&)> body) const;
+  // Queues a call that involves only the ranks of its meetings.
+  Marker enqueue(Stream& stream, std::vector<Meeting> meetings, std::vector<Bytes> outputs,
+                 std::function<void(Channel&)> body) const;
 
  private:
-  void wait_for_everyone();
-
-  ht_group_desc desc_;
-  std::string name_;
-  Allocator::Buffer inboxes_;
-  Segment segment_;
-  Liveness liveness_;
-  std::unique_ptr<Transport> transport_;
-  uint64_t calls_ = 0;
-  Marker last_;
+  std::shared_ptr<Job> job_;
+  std::shared_ptr<const Party> party_;
+  int rank_;
 };
 
 }  // namespace ht

@@ -1,6 +1,7 @@
 #include "comm/shard_layout.hpp"
 
 #include "runtime/error.hpp"
+#include "runtime/memory.hpp"
 
 namespace ht {
 namespace {

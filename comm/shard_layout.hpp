@@ -9,7 +9,7 @@
 #include <span>
 #include <vector>
 
-#include "comm/algorithms.hpp"
+#include "comm/transport/split.hpp"
 #include "halotile/shards.h"
 
 namespace ht {

@@ -1,10 +1,9 @@
 #include "comm/shards.hpp"
 
-#include <cmath>
+#include <utility>
 
+#include "comm/algorithms.hpp"
 #include "kernels/dispatch.hpp"
-#include "kernels/elementwise/elementwise.hpp"
-#include "kernels/reduce/reduce.hpp"
 #include "runtime/error.hpp"
 #include "runtime/operands.hpp"
 
@@ -37,7 +36,7 @@ ht_stream_desc single_threaded(ht_stream_desc desc) {
 
 }  // namespace
 
-Shards::Shards(const ht_shards_desc& desc, Group& group, const Stream& stream)
+Shards::Shards(const ht_shards_desc& desc, const Group& group, const Stream& stream)
     : group_(group),
       layout_(parameters_of(desc), group.size()),
       states_(desc.states),
@@ -45,7 +44,7 @@ Shards::Shards(const ht_shards_desc& desc, Group& group, const Stream& stream)
       value_pool_(allocator_, largest(layout_, &ShardLayout::Unit::values)),
       gradient_pool_(allocator_, largest(layout_, &ShardLayout::Unit::gradients) * kFloatBytes),
       transfers_(single_threaded(stream.desc())) {
-  group.is_alone_on_gpu(stream);
+  group.check_usable(transfers_);
   const auto value_bytes = [&](int unit) { return layout_.units[unit].values[group.rank()].count; };
   const auto float_bytes = [&](int unit) {
     return local_float_count(unit) * (1 + states_) * kFloatBytes;
@@ -53,8 +52,7 @@ Shards::Shards(const ht_shards_desc& desc, Group& group, const Stream& stream)
   for (int unit = 0; unit < std::ssize(layout_.units); ++unit)
     units_.push_back(
         {allocator_.allocate(value_bytes(unit)), allocator_.allocate(float_bytes(unit))});
-  count_norm_blocks();
-  block_sums_ = allocator_.allocate(blocks_by_rank_.total() * kFloatBytes);
+  lay_out_norm();
   for (int unit = 0; unit < std::ssize(units_); ++unit) {
     transfers_.clear(units_[unit].local_values.get(), value_bytes(unit));
     transfers_.clear(units_[unit].local_floats.get(), float_bytes(unit));
@@ -126,14 +124,15 @@ void Shards::prefetch(int index, Stream& stream) {
     unit.gathered = stream.record();
     return;
   }
-  const Call call{concat("the gather of unit ", index), layout_.digest};
-  group_.check_usable(call);
-  std::byte* whole = value_pool_.take(transfers_);
+  group_.check_usable(stream);
+  const Split split{DType::u8, value_pool_.take(transfers_), part, layout_.units[index].values};
   transfers_.wait(stream.record());
-  unit.gathered = group_.enqueue(transfers_, call, [=, this](const Channel& channel) {
-    gather_parts(channel, layout_.units[index].values, DType::u8, part, whole);
-  });
-  unit.whole_values = whole;
+  unit.gathered =
+      group_.enqueue(transfers_, Signature{concat("the gather of unit ", index), layout_.digest},
+                     {split.all()}, [split](Channel& channel) {
+                       gather_parts(channel, {&split, 1});
+                     });
+  unit.whole_values = split.whole;
 }
 
 void Shards::acquire(int index, Stream& stream) {
@@ -167,24 +166,19 @@ void Shards::reduce_gradients(int index, int contributors, Stream& stream) {
   require_range("contributors", contributors, 1, group_.size());
   if (unit.whole_gradients == nullptr)
     refuse("unit ", index, " has no whole gradients; begin them first");
-  const Call call{concat("the reduction of unit ", index, " from ", contributors, " ranks"),
-                  layout_.digest};
-  std::byte* whole = unit.whole_gradients;
-  std::byte* part = unit.local_floats.get();
-  if (group_.is_alone_on_gpu(stream)) {
-    // On the caller's stream, so that a whole step can be one graph.
-    const View sum = View::dense(part, DType::f32, {local_float_count(index)});
-    const Elementwise add{Formula::sum, {sum, View::dense(whole, DType::f32, sum.dims())}, sum};
-    stream.wait(last_reduction_);
-    plan_on_gpu(add, stream.gpu()).run(nullptr);
-    last_reduction_ = stream.record();
-  } else {
-    transfers_.wait(stream.record());
-    last_reduction_ = group_.enqueue(transfers_, call, [=, this](const Channel& channel) {
-      reduce_to_owners(channel, layout_.units[index].gradients, DType::f32, whole, part,
-                       {Formula::sum, contributors, true});
-    });
-  }
+  group_.check_usable(stream);
+  const Split split{DType::f32, unit.whole_gradients, unit.local_floats.get(),
+                    layout_.units[index].gradients};
+  // One GPU adds on the caller's stream, so that a whole step can be one graph.
+  const bool is_lone_gpu = group_.size() == 1 && stream.is_gpu();
+  is_lone_gpu ? stream.wait(last_reduction_) : transfers_.wait(stream.record());
+  last_reduction_ = group_.enqueue(
+      is_lone_gpu ? stream : transfers_,
+      Signature{concat("the reduction of unit ", index, " from ", contributors, " ranks"),
+                layout_.digest},
+      {split.own(group_.rank())}, [split, contributors](Channel& channel) {
+        reduce_to_owners(channel, {&split, 1}, {HT_SUM, contributors, true});
+      });
   gradient_pool_.give_back(std::exchange(unit.whole_gradients, nullptr), last_reduction_);
 }
 
@@ -194,58 +188,36 @@ void Shards::zero_gradients(Stream& stream) {
     stream.clear(units_[unit].local_floats.get(), local_float_count(unit) * kFloatBytes);
 }
 
-void Shards::count_norm_blocks() {
-  for (int rank = 0; rank < group_.size(); ++rank) {
-    Partition& by_unit = blocks_by_unit_.emplace_back();
-    for (const ShardLayout::Unit& unit : layout_.units) {
+void Shards::lay_out_norm() {
+  const auto blocks_of = [this](int parameter, int rank) {
+    if (layout_.parameters[parameter].frozen) return int64_t{0};
+    return divide_up(layout_.owned(parameter, rank).count, kShardBlock);
+  };
+  std::vector<Partition> by_unit;
+  for (const ShardLayout::Unit& unit : layout_.units) {
+    Partition& by_rank = by_unit.emplace_back();
+    for (int rank = 0; rank < group_.size(); ++rank) {
       int64_t blocks = 0;
-      for (const int parameter : unit.parameters)
-        if (!layout_.parameters[parameter].frozen)
-          blocks += divide_up(layout_.owned(parameter, rank).count, kShardBlock);
-      by_unit.add_part(blocks);
+      for (const int parameter : unit.parameters) blocks += blocks_of(parameter, rank);
+      by_rank.add_part(blocks);
     }
-    blocks_by_rank_.add_part(by_unit.total());
+    block_count_ += by_rank.total();
   }
-}
+  block_sums_ = allocator_.allocate(block_count_ * kFloatBytes);
 
-double Shards::sum_of_squares(const Channel& channel) const {
-  auto* sums = reinterpret_cast<float*>(block_sums_.get());
-  float* own = sums + blocks_by_rank_[channel.rank].first;
-  channel.cpu.parallel_for(std::ssize(units_), [&](int64_t unit, int) {
-    float* next = own + blocks_by_unit_[channel.rank][static_cast<int>(unit)].first;
+  std::byte* unit_sums = block_sums_.get();
+  for (size_t unit = 0; unit < by_unit.size(); ++unit) {
+    const Split& split = sums_by_unit_.emplace_back(
+        Split::in_place(DType::f32, unit_sums, by_unit[unit], group_.rank()));
+    unit_sums += split.all().size();
+    auto* sums = reinterpret_cast<float*>(split.part);
     for (const int parameter : layout_.units[unit].parameters) {
-      if (layout_.parameters[parameter].frozen) continue;
-      const auto* gradient = reinterpret_cast<const float*>(local(parameter, HT_SHARD_GRADIENT));
-      const Blocks blocks{layout_.owned(parameter, channel.rank).count, kShardBlock};
-      for (int64_t i = 0; i < blocks.count(); ++i)
-        *next++ = sum_of_squares_on_cpu(gradient + blocks[i].first, blocks[i].count, channel.cpu);
-    }
-  });
-  gather_parts(channel, blocks_by_rank_, DType::f32, reinterpret_cast<std::byte*>(own),
-               block_sums_.get());
-
-  // Units first and ranks second is the order of the blocks themselves, whoever owns them.
-  double total = 0;
-  for (int unit = 0; unit < std::ssize(units_); ++unit) {
-    for (int rank = 0; rank < channel.size; ++rank) {
-      const Range blocks = blocks_by_unit_[rank][unit];
-      for (int64_t i = blocks.first; i < blocks.end(); ++i)
-        total += sums[blocks_by_rank_[rank].first + i];
+      if (blocks_of(parameter, group_.rank()) == 0) continue;
+      own_blocks_.arrays.push_back({reinterpret_cast<float*>(local(parameter, HT_SHARD_GRADIENT)),
+                                    layout_.owned(parameter, group_.rank()).count, sums});
+      sums += blocks_of(parameter, group_.rank());
     }
   }
-  return total;
-}
-
-void Shards::norm_on_gpu(const View& scale, const View& norm, Stream& stream) {
-  Norm op{{}, kShardBlock, reinterpret_cast<float*>(block_sums_.get()), scale, norm};
-  for (const ShardLayout::Unit& unit : layout_.units)
-    for (const int parameter : unit.parameters)
-      if (!layout_.parameters[parameter].frozen)
-        op.parts.push_back(View::dense(local(parameter, HT_SHARD_GRADIENT), DType::f32,
-                                       {layout_.owned(parameter, 0).count}));
-  stream.wait(last_reduction_);
-  plan_on_gpu(std::move(op), stream.gpu()).run(nullptr);
-  last_norm_ = stream.record();
 }
 
 void Shards::gradient_norm(const ht_tensor* given_scale, const ht_tensor* given_norm,
@@ -256,13 +228,18 @@ void Shards::gradient_norm(const ht_tensor* given_scale, const ht_tensor* given_
   require_scalar(scale, DType::f32);
   require_scalar(norm, DType::f32);
   operands.check_memory();
-  if (group_.is_alone_on_gpu(stream)) return norm_on_gpu(scale, norm, stream);
-  // Collectives run in the order of their calls, so this one follows every reduction.
-  last_norm_ = group_.enqueue(
-      stream, {"the gradient norm", layout_.digest}, [=, this](const Channel& channel) {
-        const double factor = scale ? std::abs(scale.element<float>()) : 1;
-        norm.element<float>() = static_cast<float>(std::sqrt(sum_of_squares(channel)) * factor);
-      });
+  group_.check_usable(stream);
+  const auto queue = [&stream](auto op) {
+    stream.launch([plan = plan_on(stream, std::move(op))] { plan.run(nullptr); });
+  };
+  stream.wait(last_reduction_);
+  stream.wait(last_norm_);
+  queue(own_blocks_);
+  group_.enqueue(stream, Signature{"the gradient norm", layout_.digest},
+                 {bytes_of(block_sums_.get(), DType::f32, {0, block_count_})},
+                 [this](Channel& channel) { gather_parts(channel, sums_by_unit_); });
+  queue(Root{reinterpret_cast<float*>(block_sums_.get()), block_count_, scale, norm});
+  last_norm_ = stream.record();
 }
 
 }  // namespace ht

@@ -2,13 +2,15 @@
 #pragma once
 
 #include "comm/buffer_pool.hpp"
+#include "comm/group.hpp"
 #include "comm/shard_layout.hpp"
+#include "kernels/reduce/reduce.hpp"
 
 namespace ht {
 
 class Shards {
  public:
-  Shards(const ht_shards_desc& desc, Group& group, const Stream& stream);
+  Shards(const ht_shards_desc& desc, const Group& group, const Stream& stream);
   ~Shards();
   Shards(const Shards&) = delete;
   Shards& operator=(const Shards&) = delete;
@@ -38,21 +40,20 @@ class Shards {
   const ShardLayout::Parameter& checked_parameter(int parameter, ht_shard_array array) const;
   Unit& checked_unit(int unit);
   int64_t local_float_count(int unit) const;
-  void count_norm_blocks();
-  double sum_of_squares(const Channel& channel) const;
-  void norm_on_gpu(const View& scale, const View& norm, Stream& stream);
+  void lay_out_norm();
 
-  Group& group_;
+  const Group group_;
   ShardLayout layout_;
   int states_;
   Allocator allocator_;
   std::vector<Unit> units_;
   BufferPool value_pool_, gradient_pool_;
 
-  // The norm's partial sums, one a block: by rank, and within each rank's by unit.
-  Partition blocks_by_rank_;
-  std::vector<Partition> blocks_by_unit_;
+  // The norm's partial sums, in the order of their blocks whoever owns them; a split a unit.
   Allocator::Buffer block_sums_;
+  int64_t block_count_ = 0;
+  std::vector<Split> sums_by_unit_;
+  BlockSquares own_blocks_{{}, kShardBlock};
 
   Marker last_reduction_, last_norm_;
   Stream transfers_;  // last, so that it drains before the memory goes

@@ -1,4 +1,5 @@
 // GpuBackend over the CUDA runtime.
+#include <cuda.h>
 #include <dlfcn.h>
 #include <nvtx3/nvToolsExt.h>
 
@@ -32,6 +33,18 @@ int version_of(void* library, const char* function) {
 void* open_library(const char* soname) {
   void* held = dlopen(soname, RTLD_NOW | RTLD_NOLOAD);
   return held != nullptr ? held : dlopen(soname, RTLD_NOW);
+}
+
+struct Contexts {
+  decltype(&cuCtxGetCurrent) get =
+      reinterpret_cast<decltype(get)>(find_driver_function("cuCtxGetCurrent"));
+  decltype(&cuCtxSetCurrent) set =
+      reinterpret_cast<decltype(set)>(find_driver_function("cuCtxSetCurrent"));
+};
+
+const Contexts& contexts() {
+  static const Contexts functions;
+  return functions;
 }
 
 [[noreturn]] void explain_absence(cudaError_t error) {
@@ -198,11 +211,32 @@ void check(cudaError_t error, const char* action) {
 
 OnGpu::OnGpu(int index) : index_(index), callers_(index) {
   check(cudaGetDevice(&callers_), "find the current GPU");
-  if (callers_ != index) check(cudaSetDevice(index), "choose the GPU");
+  if (callers_ == index) return;
+  CUcontext context = nullptr;
+  contexts().get(&context);
+  caller_had_context_ = context != nullptr;
+  check(cudaSetDevice(index), "choose the GPU");
 }
 
+// A thread that never chose a GPU counts as on GPU 0. Choosing that one would make a context there,
+// which takes some hundred megabytes of another rank's card.
 OnGpu::~OnGpu() {
-  if (callers_ != index_) cudaSetDevice(callers_);
+  if (!caller_had_context_)
+    contexts().set(nullptr);
+  else if (callers_ != index_)
+    cudaSetDevice(callers_);
+}
+
+void* find_driver_function(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault),
+        "reach the driver");
+#else
+  check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), "reach the driver");
+#endif
+  if (function == nullptr) fail(HT_UNSUPPORTED, "the NVIDIA driver lacks ", name, "; upgrade it");
+  return function;
 }
 
 bool offer_planner(std::string_view op, GpuBackend::AnyFunction planner) {
@@ -218,6 +252,11 @@ void* find_symbol(void* library, const char* name) {
 
 void* cudnn_library() {
   static void* const library = HT_HAS_CUDNN ? open_library("libcudnn.so.9") : nullptr;
+  return library;
+}
+
+void* nccl_library() {
+  static void* const library = open_library("libnccl.so.2");
   return library;
 }
 

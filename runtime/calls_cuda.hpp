@@ -21,6 +21,7 @@ class OnGpu {
 
  private:
   int index_, callers_;
+  bool caller_had_context_ = true;
 };
 
 inline cudaStream_t stream_of(const Gpu& gpu) { return static_cast<cudaStream_t>(gpu.stream); }
@@ -31,8 +32,12 @@ bool offer_planner(std::string_view op, GpuBackend::AnyFunction planner);
 // These are null if the library is absent.
 void* cublaslt_library();
 void* cudnn_library();
+void* nccl_library();
 
 void* find_symbol(void* library, const char* name);
+
+// By way of the runtime, so that we need not link the driver.
+void* find_driver_function(const char* name);
 
 // Looks a function up once.
 #define HT_LIBRARY_FUNCTION(library, name)                                \

@@ -9,10 +9,7 @@ namespace ht {
 namespace {
 
 const GpuBackend* load() {
-  Dl_info self{};
-  dladdr(reinterpret_cast<void*>(&load), &self);
-  std::string path = self.dli_fname != nullptr ? self.dli_fname : "";
-  path.replace(path.rfind('/') + 1, std::string::npos, "libhalotile_cuda.so");
+  const std::string path = path_beside_library("libhalotile_cuda.so");
   if (access(path.c_str(), F_OK) != 0) {
     // Without a driver, building the backend would not help.
     if (dlopen("libcuda.so.1", RTLD_LAZY) == nullptr) fail(HT_UNSUPPORTED, kNoDriver);
@@ -33,6 +30,13 @@ const GpuBackend* load() {
 }
 
 }  // namespace
+
+std::string path_beside_library(const char* file) {
+  Dl_info self{};
+  dladdr(reinterpret_cast<void*>(&load), &self);
+  std::string path = self.dli_fname != nullptr ? self.dli_fname : "";
+  return path.replace(path.rfind('/') + 1, std::string::npos, file);
+}
 
 const GpuBackend& gpu_backend() {
   static const GpuBackend* const backend = load();

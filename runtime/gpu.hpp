@@ -66,6 +66,9 @@ class GpuBackend {
   ~GpuBackend() = default;
 };
 
+// The path of a library of ours that lies beside libhalotile.so.
+std::string path_beside_library(const char* file);
+
 // Loads the backend on first use.
 const GpuBackend& gpu_backend();
 

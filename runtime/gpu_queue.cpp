@@ -56,6 +56,11 @@ void GpuQueue::wait(const GpuMarker& marker) {
   faults_.insert(marker.faults.begin(), marker.faults.end());
 }
 
+void GpuQueue::depend_on(std::shared_ptr<Fault> fault) {
+  const std::lock_guard lock(mutex_);
+  faults_.insert(std::move(fault));
+}
+
 void GpuQueue::begin_graph() const {
   if (gpu_backend().is_capturing(gpu_))
     refuse("the stream is already recording a graph; call ht_graph_end first");

@@ -32,6 +32,8 @@ class GpuQueue {
   const Gpu& gpu() const { return gpu_; }
   GpuMarker record();
   void wait(const GpuMarker& marker);
+  // Later syncs report this fault too.
+  void depend_on(std::shared_ptr<Fault> fault);
 
   void begin_graph() const;
   GpuGraph end_graph() const;

@@ -46,7 +46,7 @@ View to_view(const ht_tensor& tensor, const char* name, ht_device device) {
   View view{.name = name, .dtype = static_cast<DType>(tensor.dtype), .rank = tensor.rank};
   if (name_of(view.dtype) == nullptr)
     fail(HT_UNSUPPORTED, name, " has dtype code ", tensor.dtype,
-         ", which is none of fp32, bf16, fp16, int64, uint8 and bool; convert it");
+         ", which is none of those in tensor.h; convert it");
   if (tensor.data != nullptr) view.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
   std::copy_n(tensor.shape, view.rank, view.shape.begin());
   if (tensor.strides != nullptr) std::copy_n(tensor.strides, view.rank, view.strides.begin());

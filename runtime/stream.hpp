@@ -14,6 +14,7 @@ namespace ht {
 class Marker {
  public:
   bool done() const;
+  bool is_on_gpu() const { return gpu_ != nullptr; }
   // Blocks the caller, then throws the failure of the work before the marker, if any.
   void sync() const;
   // Blocks likewise, for destructors.
@@ -50,11 +51,11 @@ class Stream {
   void launch(std::function<void()> work);
   void clear(std::byte* data, size_t bytes);
   // For work that waits on other ranks, and so must not hold up this rank's other streams.
-  // Only on the CPU.
   void launch_blocking(std::function<void()> work);
 
   Marker record();
   void wait(const Marker& marker);
+  void depend_on(std::shared_ptr<Fault> fault) { gpu_queue_->depend_on(std::move(fault)); }
 
   class Queue;
 

@@ -14,7 +14,8 @@ for group in "$@"; do
     build) wanted+=(g++ cmake ninja-build libcli11-dev libyaml-cpp-dev nlohmann-json3-dev
                     libpng-dev zlib1g-dev) ;;
     demo) wanted+=(dataset-fashion-mnist) ;;
-    test) wanted+=(libgtest-dev libgmock-dev pkg-config python3-venv ca-certificates) ;;
+    test) wanted+=(libgtest-dev libgmock-dev pkg-config python3-venv ca-certificates
+                   libgloo-dev iproute2) ;;
     bench) wanted+=(libbenchmark-dev python3-venv ca-certificates) ;;
     lint) wanted+=(clang-format clang-tidy shellcheck) ;;
     *) echo "$0: there is no group '$group'; use build, demo, test, bench or lint" >&2; exit 2 ;;

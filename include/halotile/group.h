@@ -1,80 +1,113 @@
-/* Groups of ranks on one host, and collectives over shared memory.
+/* Groups of ranks: joining, leaving, and knowing who is still there.
  *
- * Every rank makes the same collective calls in the same order, and they run in that
- * order whichever streams they are on. Tensors are dense, and are taken as flat arrays.
- * Sums are made in fp32 in rank order and rounded once, so all ranks get the same bits.
- *
- * On a GPU stream, only a group of one is supported.
- *
- * No call hangs. If a rank dies, freezes, leaves, is too late or makes a different call,
- * the streams of the others fail with a message that names it, the outputs of the failed
- * collective are undefined, and every later call on the group returns that failure. */
+ * No call hangs. If a rank dies, freezes, leaves, is too late or makes a different call, the
+ * whole job fails, with a message that names it: the streams that wait for a collective fail,
+ * and every later call on any of the job's groups returns that failure. The outputs of a failed
+ * collective are undefined on the CPU. On a GPU they are filled with NaN, or all bits set. */
 #ifndef HALOTILE_GROUP_H
 #define HALOTILE_GROUP_H
 
 #include "halotile/memory.h"
 #include "halotile/stream.h"
 
-enum { HT_MAX_RANKS = 64 };
+enum { HT_MAX_RANKS = 1024 };
 
 typedef struct ht_group ht_group;
+
+/* Gets warnings about late ranks, with HT_OK, and the job's failure once. It is called on a
+ * thread of the library, and must not destroy the group. */
+typedef void (*ht_group_listener)(ht_status status, const char* message, void* data);
 
 typedef struct ht_group_desc {
   uint32_t struct_size;
   int32_t rank;
-  int32_t size; /* 1 to HT_MAX_RANKS; default: 1 */
-  /* Up to 64 bytes that the ranks share and no other job on the host is using. Only
-   * processes of the same user are admitted. A group of one needs no name. */
+  int32_t size; /* 1 to HT_MAX_RANKS; default: 1, which needs neither name nor address */
+  /* For ranks on one host: up to 64 bytes that they share and no other job there is using.
+   * Only processes of the same user are admitted, and no TCP port is opened. */
   const char* name;
-  double join_seconds;           /* for all ranks to arrive; default: 60 */
-  double heartbeat_seconds;      /* of silence, after which a rank is frozen; default: 60 */
-  double late_seconds;           /* to wait for a live rank's call; default: 1800 */
+  /* Or "host:port", with [brackets] around an IPv6 number. Rank 0 listens there until all have
+   * joined, and admits only those with its token, of 1 to 256 bytes. Nothing is encrypted. */
+  const char *address, *token;
+  /* Optional: up to 4,096 bytes of lines, such as "seed=3", that must be the same on all ranks. */
+  const char* settings;
+  /* The rank's GPU, for collectives on its streams, through NCCL. Ranks in separate processes may
+   * share one, which is slow and sets NCCL_HOSTID. Default: none. CPU streams work either way,
+   * through shared memory on one host, and through Gloo between hosts. */
+  ht_device device;
+  int32_t use_gloo; /* if not 0, even on one host */
+  /* If not 0, NCCL may add in an order of its own, and round each partial sum. */
+  int32_t inexact;
+  /* The memory through which a reduction passes, 4 KiB a rank or more. Default: 256 KiB a rank
+   * for shared memory, 2 MiB for Gloo and 32 MiB on a GPU, up to 64 MiB in all. */
+  int64_t buffer_bytes;
+  /* Each of these defaults to its variable, such as $HALOTILE_LATE_SECONDS, if that is set. Rank
+   * 0's hold for all. */
+  double join_seconds;        /* for all to arrive; default: 60 by name, 300 by address */
+  double heartbeat_seconds;   /* of silence, after which a rank is frozen; default: 60 */
+  double warning_seconds;     /* between warnings about a late rank; default: 60 */
+  double late_seconds;        /* to wait for a live rank's call; default: 1800 */
+  ht_group_listener listener; /* optional */
+  void* listener_data;
   const ht_allocator* allocator; /* optional; copied */
 } ht_group_desc;
 
-/* Returns once all ranks have joined. Ranks may be processes or threads. */
+/* What a launcher's variables say: those of torchrun, Open MPI or Slurm's srun, in that order.
+ * $HALOTILE_ADDRESS and $HALOTILE_TOKEN replace what it would choose. */
+typedef struct ht_launcher {
+  uint32_t struct_size;
+  int32_t rank, size; /* 0 of 1 if there is no launcher */
+  /* Among this host's ranks. Take GPU local_rank, modulo the number of GPUs. The size is a hint
+   * for sharing out the processors, and is 1 if the launcher does not say. */
+  int32_t local_rank, local_size;
+  char name[68], address[272], token[260]; /* for ht_group_desc; "" where unused */
+} ht_launcher;
+
+/* Fills launcher, up to its struct_size. */
+HT_API ht_status ht_launcher_read(ht_launcher* launcher);
+
+/* Starts a job, and returns its whole group once all have joined. Ranks may be processes or
+ * threads. */
 HT_API ht_status ht_group_create(const ht_group_desc* desc, ht_group** group);
 
-/* Waits for this rank's collectives to finish or fail, then leaves. Null is ignored. */
+/* A group of some of parent's ranks, such as a row of a mesh, numbered in the order given. Only
+ * they call this, and it waits for nobody. Messages name ranks by their number in the job. */
+HT_API ht_status ht_group_subset(const ht_group* parent, const int32_t* ranks, int32_t count,
+                                 ht_group** group);
+
+/* With the last of its groups, a rank waits for its collectives to finish or fail, and leaves the
+ * job. Rank 0 watches over the others, so it stays while they may need that: until at most one
+ * is left, the job fails or late_seconds have passed. Null is ignored. */
 HT_API ht_status ht_group_destroy(ht_group* group);
 
-/* Gives up: fails the group on all ranks, with this rank's number and reason. Any thread
- * may call it while another waits. */
+/* Any thread may call the rest of this header, even while another waits. */
+
+typedef struct ht_group_info {
+  uint32_t struct_size;
+  int32_t rank, size;
+  const char* cpu_transport; /* "shm" or "gloo"; "" if there is none */
+  const char* gpu_transport; /* "nccl" or "" */
+} ht_group_info;
+
+/* Fills info, up to its struct_size. The strings last for ever. */
+HT_API ht_status ht_group_describe(const ht_group* group, ht_group_info* info);
+
+/* The job's failure, if it has one yet. */
+HT_API ht_status ht_group_check(const ht_group* group);
+
+/* Gives up: fails the job on all ranks, with this rank's number and reason. */
 HT_API ht_status ht_group_abort(ht_group* group, const char* reason);
 
-typedef int32_t ht_reduction;
-enum { HT_SUM = 0, HT_MAX = 1 /* NaN wins */ };
+/* Declares long work, such as "precomputing embeddings": the others then wait for this rank as
+ * long as its heart beats, and their warnings say why. Null ends it. */
+HT_API ht_status ht_group_busy(ht_group* group, const char* work);
 
-/* Below, counts has an entry a rank, is the same on all ranks and may hold zeros. Null
- * means the even split of the whole tensor, in which the first E % size ranks have one
- * element more than the rest. */
+/* Says where this rank is, such as "step 120", for messages about the calls that follow. Here and
+ * above, long text is cut. */
+HT_API ht_status ht_group_mark(ht_group* group, const char* place);
 
-/* whole = every rank's part, in rank order. part may be this rank's place in whole. */
-HT_API ht_status ht_all_gather(ht_group* group, const ht_tensor* part, const ht_tensor* whole,
-                               const int64_t* counts, ht_stream* stream);
-
-/* part = this rank's place in the reduction of every rank's whole, which is a float
- * tensor. part may be that place in whole. */
-HT_API ht_status ht_reduce_scatter(ht_group* group, const ht_tensor* whole, const ht_tensor* part,
-                                   const int64_t* counts, ht_reduction reduction,
-                                   ht_stream* stream);
-
-/* In place, on a float tensor. */
-HT_API ht_status ht_all_reduce(ht_group* group, const ht_tensor* tensor, ht_reduction reduction,
-                               ht_stream* stream);
-
-/* In place. */
-HT_API ht_status ht_broadcast(ht_group* group, const ht_tensor* tensor, int32_t root,
-                              ht_stream* stream);
-
-/* Cuts x by send_counts and sends piece r to rank r; y gets the pieces that arrive, in
- * rank order, with the sizes in receive_counts. These counts are each rank's own. Null
- * means equal pieces. */
-HT_API ht_status ht_all_to_all(ht_group* group, const ht_tensor* x, const int64_t* send_counts,
-                               const ht_tensor* y, const int64_t* receive_counts,
-                               ht_stream* stream);
-
-/* Later work on the stream waits until every rank's stream has come this far. */
-HT_API ht_status ht_barrier(ht_group* group, ht_stream* stream);
+/* This rank's last 64 calls in the job, a line each. Sets *bytes to the length of the text, and
+ * writes as much of it as capacity allows, with no final zero. */
+HT_API ht_status ht_group_history(const ht_group* group, char* text, size_t capacity,
+                                  size_t* bytes);
 
 #endif

@@ -25,12 +25,13 @@
  *            count, the layout or the run, and a sample's outputs and input gradients
  *            never depend on the rest of its batch.
  * Threads    Any thread may call. Streams may be shared between threads; an event, a
- *            group or a set of shards is used by one thread at a time. No handle
+ *            job's groups or a set of shards is used by one thread at a time. No handle
  *            survives fork(). */
 #ifndef HALOTILE_HALOTILE_H
 #define HALOTILE_HALOTILE_H
 
 #include "halotile/attention.h"
+#include "halotile/collectives.h"
 #include "halotile/conv.h"
 #include "halotile/conv3d.h"
 #include "halotile/elementwise.h"
@@ -47,6 +48,7 @@
 #include "halotile/reduce.h"
 #include "halotile/sequence.h"
 #include "halotile/shards.h"
+#include "halotile/spatial.h"
 #include "halotile/status.h"
 #include "halotile/stream.h"
 #include "halotile/tensor.h"

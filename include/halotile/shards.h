@@ -16,7 +16,7 @@
 #ifndef HALOTILE_SHARDS_H
 #define HALOTILE_SHARDS_H
 
-#include "halotile/group.h"
+#include "halotile/collectives.h"
 
 typedef struct ht_shards ht_shards;
 

@@ -21,7 +21,12 @@ enum {
   HT_FLOAT32 = 0x12002,
   HT_FLOAT16 = 0x11002,
   HT_BFLOAT16 = 0x11004,
+  /* The rest are for indices, masks, copies and collectives. */
+  HT_FLOAT64 = 0x14002,
   HT_INT64 = 0x14000,
+  HT_INT32 = 0x12000,
+  HT_INT16 = 0x11000,
+  HT_INT8 = 0x10800,
   HT_UINT8 = 0x10801,
   HT_BOOL = 0x10806 /* one byte; any value but 0 is true */
 };

@@ -39,7 +39,7 @@ struct Elementwise {
   // order of the output's memory, merged where all operands allow it.
   void simplify();
 };
-constexpr int kMaxElementwiseInputs = 65;  // a part from each of 64 ranks, and a running sum
+constexpr int kMaxElementwiseInputs = 32;  // on the CPU, for the slabs of a weight gradient
 
 Elementwise upsampling(const View& small, const View& large);
 Elementwise upsampling_backward(const View& large, const View& small);

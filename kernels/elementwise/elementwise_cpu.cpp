@@ -32,6 +32,8 @@ void copy_tile(Matrix from, Matrix to, int64_t rows, int64_t cols, Cpu cpu) {
     copy_bits<uint8_t>(from, to, rows, cols);
   else if (size_of(to.dtype) == 2)
     copy_bits<uint16_t>(from, to, rows, cols);
+  else if (size_of(to.dtype) == 4)
+    copy_bits<uint32_t>(from, to, rows, cols);
   else
     copy_bits<uint64_t>(from, to, rows, cols);
 }

@@ -52,9 +52,6 @@ void apply(const ElementwiseTile& tile) {
     case Formula::fill: return map(tile, [=](const auto&) { return low; });
     case Formula::copy:
     case Formula::sum: return fold(tile, [](Vec a, Vec b) { return a + b; });
-    case Formula::max:
-      // A NaN in either one wins: only NaN fails the comparison with infinity.
-      return fold(tile, [](Vec a, Vec b) { return a <= kInfinity ? max(a, b) : a; });
     case Formula::mix:
       return map(tile, [](const auto& in) { return fma(in(0), in(1), in(2) * in(3)); });
     case Formula::clamp:

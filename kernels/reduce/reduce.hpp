@@ -21,16 +21,25 @@ struct MseLoss {
 };
 Plan plan_on_cpu(const MseLoss& op, Cpu cpu);
 
-// On a GPU: norm = |scale| times the L2 norm of some dense fp32 arrays. Each `block` elements of
-// each are summed into one of block_sums, and those are then summed in fp64.
-struct Norm {
-  std::vector<View> parts;
+// An L2 norm in two steps. First, the squares of each `block` elements of some arrays are summed in
+// fp32, which suits a few thousand.
+struct BlockSquares {
+  struct Array {
+    const float* values;
+    int64_t count;
+    float* sums;
+  };
+  std::vector<Array> arrays;
   int64_t block;
-  float* block_sums;
+};
+Plan plan_on_cpu(BlockSquares op, Cpu cpu);
+
+// Then norm = |scale| times the root of their sum in fp64.
+struct Root {
+  const float* sums;
+  int64_t count;
   View scale, norm;
 };
-
-// Summed in fp32 lanes: for blocks of a few thousand elements.
-float sum_of_squares_on_cpu(const float* values, int64_t count, Cpu cpu);
+Plan plan_on_cpu(const Root& op, Cpu cpu);
 
 }  // namespace ht

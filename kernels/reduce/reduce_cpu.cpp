@@ -1,3 +1,6 @@
+#include <cmath>
+#include <numeric>
+
 #include "kernels/reduce/reduce.hpp"
 #include "kernels/reduce/reduce_simd.hpp"
 #include "kernels/simd/tiles.hpp"
@@ -64,9 +67,25 @@ Plan plan_on_cpu(const MseLoss& op, Cpu cpu) {
   });
 }
 
-float sum_of_squares_on_cpu(const float* values, int64_t count, Cpu cpu) {
-  return static_cast<float>(
-      simd_table<ReduceKernels>(cpu).squared_distance(Matrix::of_floats(values), {}, count, {}, 0));
+Plan plan_on_cpu(BlockSquares op, Cpu cpu) {
+  return Plan([op = std::move(op), cpu](std::byte*) {
+    const auto& kernels = simd_table<ReduceKernels>(cpu);
+    cpu.parallel_for(std::ssize(op.arrays), [&](int64_t task, int) {
+      const BlockSquares::Array& array = op.arrays[task];
+      const Blocks blocks{array.count, op.block};
+      for (int64_t i = 0; i < blocks.count(); ++i)
+        array.sums[i] = static_cast<float>(kernels.squared_distance(
+            Matrix::of_floats(array.values + blocks[i].first), {}, blocks[i].count, {}, 0));
+    });
+  });
+}
+
+Plan plan_on_cpu(const Root& op, Cpu) {
+  return Plan([op](std::byte*) {
+    const double factor = op.scale ? std::abs(op.scale.element<float>()) : 1;
+    const double total = std::accumulate(op.sums, op.sums + op.count, 0.0);
+    op.norm.element<float>() = static_cast<float>(std::sqrt(total) * factor);
+  });
 }
 
 }  // namespace ht

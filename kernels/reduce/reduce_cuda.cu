@@ -154,20 +154,15 @@ void run(Launcher& on, const MseLoss& op) {
 }
 
 struct SquaresArgs {
-  struct Entry {
-    const std::byte* values;
-    int64_t count;
-  };
-  float* sums;
   int block;
-  Many<Entry> parts;
+  Many<BlockSquares::Array> parts;
 };
 
 __global__ void __launch_bounds__(kThreads) sum_squares(const __grid_constant__ SquaresArgs a) {
   __shared__ float warps[32];
   int64_t block;
-  const SquaresArgs::Entry& part = a.parts.find(block);
-  const std::byte* values = part.values + block * a.block * sizeof(float);
+  const BlockSquares::Array& part = a.parts.find(block);
+  const auto* values = reinterpret_cast<const std::byte*>(part.values + block * a.block);
   const int count = min(part.count - block * a.block, int64_t{a.block});
   const bool aligned = reinterpret_cast<uintptr_t>(values) % kVectorBytes == 0;
   float sum = 0;
@@ -180,7 +175,7 @@ __global__ void __launch_bounds__(kThreads) sum_squares(const __grid_constant__ 
     for (int j = 0; j < 4; ++j) sum = fmaf(four[j], four[j], sum);
   }
   sum = block_sum(sum, warps);
-  if (threadIdx.x == 0) a.sums[blockIdx.x] = sum;
+  if (threadIdx.x == 0) part.sums[block] = sum;
 }
 
 struct RootArgs {
@@ -198,22 +193,24 @@ __global__ void __launch_bounds__(1024) take_root(const RootArgs a) {
   if (threadIdx.x == 0) a.norm.set(sqrt(sum) * (a.scale ? fabsf(a.scale.get()) : 1));
 }
 
-void run(Launcher& on, const Norm& op) {
-  SquaresArgs args{op.block_sums, static_cast<int>(op.block)};
-  for (const View& part : op.parts) {
-    if (part.elements() > 0)
-      args.parts.add({part.data, part.elements()}, divide_up(part.elements(), op.block));
-    if (!args.parts.is_full() && &part != &op.parts.back()) continue;
+void run(Launcher& on, const BlockSquares& op) {
+  SquaresArgs args{static_cast<int>(op.block)};
+  for (const BlockSquares::Array& array : op.arrays) {
+    if (array.count > 0) args.parts.add(array, divide_up(array.count, op.block));
+    if (!args.parts.is_full() && &array != &op.arrays.back()) continue;
     on.launch(sum_squares, args.parts.blocks, kThreads, args);
-    args.sums += args.parts.blocks;
     args.parts.count = args.parts.blocks = 0;
   }
-  on.launch(take_root, 1, 1024, {op.block_sums, args.sums - op.block_sums, op.scale, op.norm});
+}
+
+void run(Launcher& on, const Root& op) {
+  on.launch(take_root, 1, 1024, {op.sums, op.count, op.scale, op.norm});
 }
 
 HT_RUN_ON_GPU(ChannelSums);
 HT_RUN_ON_GPU(MseLoss);
-HT_RUN_ON_GPU(Norm);
+HT_RUN_ON_GPU(BlockSquares);
+HT_RUN_ON_GPU(Root);
 
 }  // namespace
 }  // namespace ht::cuda

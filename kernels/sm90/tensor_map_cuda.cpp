@@ -1,22 +1,6 @@
 #include "kernels/sm90/tensor_map.hpp"
 
 namespace ht::cuda::sm90 {
-namespace {
-
-// By way of the runtime, so that we need not link the driver.
-auto find_encoder() {
-  constexpr const char* kName = "cuTensorMapEncodeTiled";
-  void* function = nullptr;
-#if CUDART_VERSION >= 12050
-  check(cudaGetDriverEntryPointByVersion(kName, &function, 12000, cudaEnableDefault), "set up TMA");
-#else
-  check(cudaGetDriverEntryPoint(kName, &function, cudaEnableDefault), "set up TMA");
-#endif
-  if (function == nullptr) fail(HT_UNSUPPORTED, "the NVIDIA driver lacks ", kName, "; upgrade it");
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
-
-}  // namespace
 
 TensorMap tensor_map(const Launcher& on, const View& view, std::initializer_list<Axis> axes) {
   TensorMap map{};
@@ -31,7 +15,8 @@ TensorMap tensor_map(const Launcher& on, const View& view, std::initializer_list
     box[rank] = axis.box * axis.step;
     steps[rank++] = axis.step;
   }
-  static const auto encode = find_encoder();
+  static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
+      find_driver_function("cuTensorMapEncodeTiled"));
   const CUresult result =
       encode(&map,
              view.dtype == DType::bf16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16

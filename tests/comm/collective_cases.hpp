@@ -11,10 +11,23 @@ using Counts = std::vector<int64_t>;
 // The split that null counts stand for.
 Counts even_counts(int64_t total, int size);
 
+enum class SplitCall { all_gather, reduce_scatter, all_reduce };
+
 struct CollectiveCase {
+  struct Tensors {
+    std::vector<Tensor> wholes, parts;  // by rank
+    Counts counts;
+  };
   std::string name;
   std::function<ht_status(const Rank&, ht_stream*)> call;
-  std::vector<std::pair<Tensor, Array>> expected;  // inputs too, which must stay as they were
+  // By rank. Inputs too, which must stay as they were.
+  std::vector<std::vector<std::pair<Tensor, Array>>> expected;
+  // Of a call that may take many tensors.
+  SplitCall split_call{};
+  ht_reduction reduction = HT_SUM;
+  std::vector<Tensors> tensors;
+
+  testing::AssertionResult has_gone_right(int rank) const;
 };
 
 // Makes cases with seeded data. Counts that equal the default are passed as null.
@@ -29,9 +42,15 @@ class CollectiveCases {
   // counts[from][to]
   void all_to_all(ht_dtype dtype, const std::vector<Counts>& counts);
   void barrier();
+  // Each rank sends to the one `distance` after it, round a ring.
+  void shift(ht_dtype dtype, const Counts& counts, int distance);
+  // Makes one call of the latest cases, which are all gathers, reduce-scatters or all-reduces.
+  void merge_latest(size_t count);
 
   // Any of the above, with up to `most` elements a part.
   void add_random(int32_t most);
+
+  const CollectiveCase& latest() const { return cases_.back(); }
 
   // Queues all cases on one group before any sync, spread over streams, and compares the bits.
   void run(uint64_t shuffle_seed = 0, int streams = 1) const;
@@ -41,9 +60,11 @@ class CollectiveCases {
   std::vector<Array> draw_for_each_rank(ht_dtype dtype, int64_t elements);
   CollectiveCase& add(const char* collective, ht_dtype dtype, const std::string& sizes);
   // These make a tensor for the latest case, and note what it must hold at the end.
-  Tensor input(const Array& values);
-  Tensor output(const Array& result);
-  Tensor updated(const Array& values, const Array& result);
+  Tensor input(int rank, const Array& values);
+  Tensor output(int rank, const Array& result);
+  Tensor updated(int rank, const Array& values, const Array& result);
+  // Gives the latest case its call, from its `tensors`.
+  void call_on_splits(SplitCall call, ht_reduction reduction);
 
   int size_;
   Random random_;

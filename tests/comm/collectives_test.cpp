@@ -58,6 +58,40 @@ TEST_P(Collectives, AllReduce) {
   cases.run();
 }
 
+TEST_P(Collectives, OtherReductionsAndDtypes) {
+  for (const ht_dtype dtype : kAllDtypes)
+    for (ht_reduction reduction = HT_SUM; reduction <= HT_MEAN; ++reduction)
+      if (reduction != HT_MEAN || unit_roundoff(dtype) > 0) cases.all_reduce(dtype, 37, reduction);
+  cases.run();
+}
+
+// In a launched job, the longer ones straddle rounds.
+TEST_P(Collectives, ManyTensorsInOneCall) {
+  std::vector<Counts> all = splits();
+  all.insert(all.begin() + 2, even_counts(21'001, size));
+  const auto merged = [&](const std::function<void(ht_dtype, const Counts&, bool)>& add) {
+    for (size_t i = 0; i < all.size(); ++i) add(kAllDtypes[i % 6], all[i], i % 3 == 0);
+    cases.merge_latest(all.size());
+  };
+  merged([&](ht_dtype dtype, const Counts& counts, bool in_place) {
+    cases.all_gather(dtype, counts, in_place);
+  });
+  merged([&](ht_dtype dtype, const Counts& counts, bool in_place) {
+    cases.reduce_scatter(dtype, counts, HT_SUM, in_place);
+  });
+  merged([&](ht_dtype dtype, const Counts& counts, bool) {
+    cases.all_reduce(dtype, 3 * counts[0], HT_SUM);
+  });
+  cases.run();
+}
+
+TEST_P(Collectives, ShiftRoundARing) {
+  for (int distance = 1; distance < size; ++distance)
+    for (const Counts& counts : splits()) cases.shift(HT_BFLOAT16, counts, distance);
+  cases.barrier();
+  cases.run();
+}
+
 TEST_P(Collectives, Broadcast) {
   for (const ht_dtype dtype : kAllDtypes)
     for (const int64_t length : kLengths)
@@ -89,23 +123,25 @@ TEST_P(Collectives, RandomSequencesOnSeveralStreams) {
   }
 }
 
-TEST_P(Collectives, MaxLetsNanWinFromAnyRank) {
+TEST_P(Collectives, MaxAndMinLetNanWinFromAnyRank) {
   run_ranks({size}, [](Rank& rank) {
     for (const ht_dtype dtype : kFloatDtypes) {
       // Element i is NaN on rank i % size alone, and infinite elsewhere. The last is on none.
       std::vector<double> values(101, INFINITY);
       for (size_t i = rank.index; i < values.size(); i += rank.size) values[i] = NAN;
       values.back() = -1 - rank.index;
-      const Tensor tensor = floats(values, dtype);
-      rank.stream.finish(ht_all_reduce(rank, tensor, HT_MAX, rank.stream));
-      values = tensor.read().values;
-      EXPECT_EQ(std::ranges::count_if(values, [](double x) { return std::isnan(x); }), 100);
-      EXPECT_EQ(values.back(), -1);
+      for (const ht_reduction reduction : {HT_MAX, HT_MIN}) {
+        const Tensor tensor = floats(values, dtype);
+        rank.stream.finish(ht_all_reduce(rank, tensor, reduction, rank.stream));
+        const std::vector<double> result = tensor.read().values;
+        EXPECT_EQ(std::ranges::count_if(result, [](double x) { return std::isnan(x); }), 100);
+        EXPECT_EQ(result.back(), reduction == HT_MAX ? -1 : -rank.size);
+      }
     }
   });
 }
 
-// A ring holds at most 1 MiB, and a reduction takes 512 KiB from each rank at a time.
+// A ring holds at most 512 KiB, and a reduction takes 256 KiB from each rank at a time.
 TEST(LargeCollectives, PassThroughTheRingsAndInboxesInPieces) {
   constexpr int64_t kFloats = 300'001;
   CollectiveCases cases(3, 2);
@@ -125,13 +161,10 @@ TEST(LargeCollectives, SixteenRanks) {
   cases.run();
 }
 
-TEST(LargeCollectives, TheMostRanks) {
-  CollectiveCases cases(HT_MAX_RANKS, 4);
-  cases.all_gather(HT_FLOAT32, even_counts(200, HT_MAX_RANKS), false);
-  // One owner, as all ranks' inboxes together would take 2 GiB.
-  Counts counts(HT_MAX_RANKS);
-  counts.back() = 200;
-  cases.reduce_scatter(HT_FLOAT32, counts, HT_SUM, false);
+TEST(LargeCollectives, SeventyRanks) {
+  CollectiveCases cases(70, 4);
+  cases.all_gather(HT_FLOAT32, even_counts(200, 70), false);
+  cases.reduce_scatter(HT_BFLOAT16, even_counts(200, 70), HT_SUM, false);
   cases.run();
 }
 
@@ -147,6 +180,28 @@ TEST(Sums, AreMadeInFp32InRankOrderAndRoundedOnce) {
     const Tensor bf16 = floats({rank.index == 0 ? 256.0 : 1.0, -0.0}, HT_BFLOAT16);
     rank.stream.finish(ht_all_reduce(rank, bf16, HT_SUM, rank.stream));
     EXPECT_TRUE(has_same_bits(bf16.read(), Array({2}, {258, -0.0})));
+  });
+}
+
+// Run by tests/ranks, in a job that allows it.
+TEST(Inexact, SumsAreCloseButInAnotherOrder) {
+  if (std::getenv("HALOTILE_TEST_INEXACT") == nullptr) GTEST_SKIP() << "only NCCL has such a mode";
+  run_ranks({3}, [](Rank& rank) {
+    Random random(1);
+    Array own, in_order({3000});
+    for (int peer = 0; peer < 3; ++peer) {
+      const Array term = random.normal({3000}, HT_FLOAT32);
+      in_order.add(term);
+      in_order = in_order.rounded(HT_FLOAT32);
+      if (peer == rank.index) own = term;
+    }
+    const Tensor whole(own), part(HT_FLOAT32, {1000});
+    check(ht_reduce_scatter(rank, whole, part, nullptr, HT_MEAN, rank.stream));
+    rank.stream.finish(ht_all_reduce(rank, whole, HT_SUM, rank.stream));
+    EXPECT_TRUE(is_close(whole.read(), in_order));
+    EXPECT_FALSE(has_same_bits(whole.read(), in_order));
+    const Array mean = in_order.mapped([](double sum) { return sum / 3; });
+    EXPECT_TRUE(is_close(part.read(), mean.sliced(0, int64_t{1000} * rank.index, 1000)));
   });
 }
 
@@ -185,6 +240,47 @@ TEST(UnevenParts, M3_RanksWithNothingTakePartInAGather) {
     if (counts[rank.index] == 0) view.data = nullptr;
     rank.stream.finish(ht_all_gather(rank, &view, whole, counts, rank.stream));
     EXPECT_TRUE(has_same_bits(whole.read(), Array({5}, {1, 2, 3, 4, 5})));
+  });
+}
+
+TEST(Messages, InvolveOnlyTheirTwoRanks) {
+  run_ranks({3}, [](Rank& rank) {
+    const Tensor there = floats({1, 2, 3}), back(HT_FLOAT32, {3});
+    if (rank.index == 0) return;
+    if (rank.index == 1) check(ht_send(rank, there, 2, rank.stream));
+    check(ht_receive(rank, back, 3 - rank.index, rank.stream));
+    if (rank.index == 2) check(ht_send(rank, back, 1, rank.stream));
+    rank.stream.sync();
+    EXPECT_TRUE(has_same_bits(back.read(), there.read()));
+  });
+}
+
+TEST(Subsets, MakeAMeshInAnyOrderOfRanks) {
+  run_ranks({4}, [](Rank& rank) {
+    const int row = rank.index / 2, column = rank.index % 2;
+    const Rank across(subset(rank, {2 * row, 2 * row + 1})), up(subset(rank, {column + 2, column}));
+    EXPECT_EQ(across.index, column);
+    EXPECT_EQ(up.index, 1 - row);
+    const Tensor sum = floats({std::pow(10, rank.index)}), sums(HT_FLOAT32, {2});
+    // Each group has a stream of its own, but the calls keep their order.
+    check(ht_all_reduce(across, sum, HT_SUM, across.stream));
+    up.stream.finish(ht_all_gather(up, sum, sums, nullptr, up.stream));
+    EXPECT_TRUE(has_same_bits(sums.read(), Array({2}, {1100, 11})));
+
+    const Rank alone(subset(up, {up.index}));
+    alone.stream.finish(ht_all_reduce(alone, sums, HT_MEAN, alone.stream));
+    EXPECT_TRUE(has_same_bits(sums.read(), Array({2}, {1100, 11})));
+  });
+}
+
+TEST(Subsets, GoOnAfterRankZeroIsDone) {
+  run_ranks({3}, [](Rank& rank) {
+    if (rank.index == 0) return;
+    std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    const Rank rest(subset(rank, {1, 2}));
+    const Tensor tensor = floats({1});
+    rest.stream.finish(ht_all_reduce(rest, tensor, HT_SUM, rest.stream));
+    EXPECT_TRUE(is_all(tensor.read(), 2));
   });
 }
 

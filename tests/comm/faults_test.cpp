@@ -2,8 +2,10 @@
 // Limits that a test does not shorten outlast the hang alarm, so they cannot be what ends it.
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <csignal>
+#include <mutex>
 #include <thread>
 
 #include "tests/comm/processes.hpp"
@@ -115,7 +117,7 @@ TEST(Mismatch, M1_Split) {
       [](const Rank& rank, bool odd) {
         return all_gather(rank, odd ? Shape{96, 2000, 2000} : Shape{2000, 2000, 96});
       },
-      "", "other counts");
+      "all_gather of 4096 fp32", "other counts");
 }
 
 // Only the receiver can see this one, so the others may not hear of it until their next call.
@@ -198,7 +200,7 @@ TEST_P(FaultyRank, M2_LeavesEarly) {
     rank.meet();
     if (rank.index == culprit) return;
     expect_group_failure(rank, all_reduce(rank), HT_RANK_FAILED,
-                         {blame("of 3 left the group"), "1 collectives"});
+                         {blame("of 3 left the group"), "collective 2"});
   });
 }
 
@@ -238,8 +240,130 @@ TEST(LateRank, M2_AliveButNotCalling) {
     check(all_reduce(rank));
     if (rank.index == 1) rank.meet();
     expect_group_failure(rank, all_reduce(rank), HT_TIMEOUT,
-                         {"collective 2, all_reduce", "for rank 1 (which has started 1)"});
+                         {"collective 2, all_reduce", "rank 1 of 3 is alive but late",
+                          "Rank 1 last finished collective 1"});
     if (rank.index != 1) rank.meet();
+  });
+}
+
+// Keeps what a group's listener is told.
+struct Told {
+  std::mutex mutex;
+  std::vector<std::string> warnings, failures;
+
+  static void listen(ht_status status, const char* message, void* data) {
+    auto& told = *static_cast<Told*>(data);
+    const std::lock_guard lock(told.mutex);
+    (status == HT_OK ? told.warnings : told.failures).emplace_back(message);
+  }
+};
+
+bool mentions(const std::string& text, Phrases phrases) {
+  return std::ranges::all_of(phrases, [&](auto phrase) { return text.find(phrase) != text.npos; });
+}
+
+void pause(double seconds) { std::this_thread::sleep_for(std::chrono::duration<double>(seconds)); }
+
+TEST(LateRank, IsNamedInWarningsWithWhereItWas) {
+  Told told;
+  run_ranks({.size = 3,
+             .group = {.warning_seconds = 0.3, .listener = Told::listen, .listener_data = &told}},
+            [](Rank& rank) {
+              check(ht_group_mark(rank, "step 7"));
+              check(ht_barrier(rank, rank.stream));
+              if (rank.index == 2) {
+                rank.stream.sync();
+                check(ht_group_mark(rank, "loading\ndata"));
+                pause(kShortSeconds);
+              }
+              check(all_reduce(rank));
+            });
+  EXPECT_GE(std::ranges::count_if(told.warnings,
+                                  [](const std::string& warning) {
+                                    return mentions(
+                                        warning,
+                                        {"rank 2 of 3 is alive but late: ranks 0 and 1 have waited",
+                                         "collective 2, all_reduce (sum) of 4096 fp32 at step 7",
+                                         "last finished collective 1, barrier at step 7",
+                                         "has since come to loading data"});
+                                  }),
+            4)
+      << testing::PrintToString(told.warnings);
+  EXPECT_TRUE(told.failures.empty());
+}
+
+// Rank 0 waits for rank 1, which waits for rank 2.
+TEST(LateRank, ThatDeclaresLongWorkIsWaitedForUntilThatEnds) {
+  Told told;
+  const ht_group_desc limits{.heartbeat_seconds = kShortSeconds,
+                             .warning_seconds = 0.4,
+                             .late_seconds = 0.6 * kShortSeconds,
+                             .listener = Told::listen,
+                             .listener_data = &told};
+  run_ranks({.size = 3, .group = limits}, [](Rank& rank) {
+    if (rank.index == 2) {
+      check(ht_group_busy(rank, "precomputing embeddings"));
+      pause(1.8 * kShortSeconds);
+      check(ht_group_busy(rank, nullptr));
+    }
+    if (rank.index != 0) check(all_reduce(Rank(subset(rank, {1, 2}))));
+    if (rank.index != 2) check(all_reduce(Rank(subset(rank, {0, 1}))));
+    if (rank.index == 2) rank.meet();
+    expect_group_failure(rank, all_reduce(rank), HT_TIMEOUT, {"rank 2 of 3 is alive but late"});
+    if (rank.index != 2) rank.meet();
+  });
+  EXPECT_TRUE(std::ranges::any_of(told.warnings, [](const std::string& warning) {
+    return mentions(warning, {"rank 2 of 3 is busy (precomputing embeddings): rank 0 has waited",
+                              "collective 1 of ranks 0 and 1"});
+  })) << testing::PrintToString(told.warnings);
+  EXPECT_EQ(told.failures.size(), 3U);
+}
+
+TEST(Deadlock, OfTwoSendsIsNamedAtOnce) {
+  run_ranks({2}, [](Rank& rank) {
+    const Tensor tensor(HT_FLOAT32, {4});
+    expect_group_failure(rank, rank.outcome(ht_send(rank, tensor, 1 - rank.index, rank.stream)),
+                         HT_RANK_MISMATCH,
+                         {"rank 0 called a transfer from rank 0 to rank 1 of 4 fp32",
+                          "rank 1 called a transfer from rank 1 to rank 0"});
+  });
+}
+
+TEST(Deadlock, RoundARingIsNamedAtOnce) {
+  run_ranks({3}, [](Rank& rank) {
+    const Tensor tensor(HT_FLOAT32, {4});
+    expect_group_failure(rank,
+                         rank.outcome(ht_send(rank, tensor, (rank.index + 1) % 3, rank.stream)),
+                         HT_RANK_MISMATCH,
+                         {"wait for each other", "from rank 0 to rank 1", "from rank 1 to rank 2",
+                          "from rank 2 to rank 0"});
+  });
+}
+
+TEST(Deadlock, OfGroupsInCrossedOrderIsNamedAtOnce) {
+  run_ranks({3}, [](Rank& rank) {
+    const ht_status status =
+        rank.index == 0 ? all_reduce(Rank(subset(rank, {0, 1}))) : all_reduce(rank);
+    expect_group_failure(rank, status, HT_RANK_MISMATCH,
+                         {"wait for each other", "rank 0 called collective 1 of ranks 0 and 1"});
+  });
+}
+
+TEST(History, ListsTheLastCallsAndHowTheyEnded) {
+  run_ranks({2}, [](Rank& rank) {
+    for (int i = 0; i < 70; ++i) check(ht_barrier(rank, rank.stream));
+    check(ht_group_mark(rank, "train.py:12"));
+    EXPECT_EQ(all_reduce(rank, HT_FLOAT32, 5 + rank.index), HT_RANK_MISMATCH);
+    EXPECT_EQ(ht_group_check(rank), HT_RANK_MISMATCH);
+    std::string text(10'000, 0);
+    size_t bytes = 0;
+    check(ht_group_history(rank, text.data(), text.size(), &bytes));
+    text.resize(bytes);
+    EXPECT_EQ(std::ranges::count(text, '\n'), 64);
+    EXPECT_TRUE(text.starts_with("collective 8, barrier: done, called ")) << text;
+    EXPECT_TRUE(mentions(text, {"collective 71, all_reduce (sum) of " +
+                                std::to_string(5 + rank.index) + " fp32 at train.py:12: failed"}))
+        << text;
   });
 }
 
@@ -311,6 +435,19 @@ TEST(Joining, M1_DuplicateRankZero) {
 
 TEST(Joining, M1_DifferentSize) {
   expect_one_claim_fails(3, 4, HT_RANK_MISMATCH, {"rank 3 has size = 4", "rank 0 has 3"});
+}
+
+TEST(Joining, M1_DifferentSettings) {
+  const std::string name = unique_name();
+  run_threads(3, [&](int index) {
+    const ht_status status =
+        try_to_join({.rank = index,
+                     .size = 3,
+                     .name = name.c_str(),
+                     .settings = index == 2 ? "lr=1\nseed=4" : "lr=1\nseed=3"});
+    EXPECT_TRUE(
+        failed_with(HT_RANK_MISMATCH, status, {"rank 2 has 'seed=4', but rank 0 has 'seed=3'"}));
+  });
 }
 
 TEST(Joining, M2_KilledWhileWaitingForAThird) {

@@ -1,4 +1,4 @@
-// On a GPU, a group has one rank.
+// What one process can show on GPUs. tests/ranks runs the other suites on them, a process a rank.
 #include <cmath>
 
 #include "tests/comm/ranks.hpp"
@@ -57,9 +57,54 @@ TEST_P(GpuGroup, ShardsAddMicrobatchesAndGiveTheNorm) {
   EXPECT_TRUE(is_close(norm.read(), Array({1}, 0.5 * std::sqrt(squares))));
 }
 
-TEST_P(GpuGroup, OfTwoIsRefused) {
+TEST_P(GpuGroup, ThatWasMadeWithoutAGpuRefusesOne) {
   run_ranks({.size = 2}, [&](Rank& rank) {
-    EXPECT_TRUE(failed_with(HT_UNSUPPORTED, ht_barrier(rank, stream), {"2 ranks", "group of one"}));
+    EXPECT_TRUE(refused(ht_barrier(rank, stream), {"on cuda:0", "made for the CPU alone"}));
+  });
+}
+
+class TwoGpus : public BackendTest {
+ protected:
+  void SetUp() override {
+    BackendTest::SetUp();
+    int32_t gpus = 0;
+    if (!IsSkipped() && ht_gpu_count(&gpus) == HT_OK && gpus < 2)
+      GTEST_SKIP() << "it needs two GPUs";
+  }
+};
+HT_ON_A_GPU(TwoGpus);
+
+TEST_P(TwoGpus, SumAndThenPoisonAMismatch) {
+  const std::string name = unique_name();
+  std::barrier<> hosts(2);
+  run_threads(2, [&](int index) {
+    const ht_device gpu{HT_DEVICE_CUDA, index};
+    const GroupHandle group = join({.rank = index, .size = 2, .name = name.c_str(), .device = gpu});
+    const Stream own({.device = gpu});
+    float values[] = {1, 2, 3, 4};
+    const int64_t length = 4;
+    const ht_tensor on_host{values, {HT_DEVICE_CPU, 0}, 1, HT_FLOAT32, &length};
+    ht_tensor tensor{nullptr, gpu, 1, HT_FLOAT32, &length};
+    check(ht_allocate(gpu, sizeof values, &tensor.data));
+    check(ht_copy(&on_host, &tensor, own));
+
+    check(ht_graph_begin(own));
+    EXPECT_TRUE(refused(ht_barrier(group.get(), own), {"recording a graph"}));
+    ht_graph* graph = nullptr;
+    check(ht_graph_end(own, &graph));
+    check(ht_graph_destroy(graph));
+
+    check(ht_all_reduce(group.get(), &tensor, HT_SUM, own));
+    own.finish(ht_copy(&tensor, &on_host, own));
+    EXPECT_EQ(values[3], 8);
+    hosts.arrive_and_wait();
+
+    // NCCL has nothing against this one.
+    check(ht_all_reduce(group.get(), &tensor, index == 0 ? HT_SUM : HT_MAX, own));
+    check(ht_copy(&tensor, &on_host, own));
+    EXPECT_TRUE(failed_with(HT_RANK_MISMATCH, ht_stream_sync(own), {"(sum)", "(max)", "on a GPU"}));
+    for (const float value : values) EXPECT_TRUE(std::isnan(value));
+    check(ht_free(gpu, tensor.data));
   });
 }
 

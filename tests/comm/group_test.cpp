@@ -76,7 +76,16 @@ TEST(Group, TakesItsMemoryFromTheAllocatorOnce) {
 
 TEST(Group, ReportsAnAllocatorThatRefuses) {
   CountingAllocator allocator(0);
-  EXPECT_TRUE(failed_with(HT_OUT_OF_MEMORY, try_to_join({.allocator = allocator}), {"allocator"}));
+  const std::string name = unique_name();
+  std::jthread other([&] {
+    EXPECT_TRUE(failed_with(HT_RANK_FAILED,
+                            try_to_join({.rank = 0, .size = 2, .name = name.c_str()}),
+                            {"rank 1 of 2 gave up", "allocator"}));
+  });
+  EXPECT_TRUE(
+      failed_with(HT_OUT_OF_MEMORY,
+                  try_to_join({.rank = 1, .size = 2, .name = name.c_str(), .allocator = allocator}),
+                  {"allocator"}));
 }
 
 TEST(Group, RefusesBadDescriptions) {
@@ -84,15 +93,36 @@ TEST(Group, RefusesBadDescriptions) {
   const std::string long_name(65, 'x');
   const ht_allocator no_callbacks{};
   EXPECT_TRUE(refused(try_to_join({.size = -1}), {"size is -1"}));
-  EXPECT_TRUE(refused(try_to_join({.size = HT_MAX_RANKS + 1}), {"size is 65", "64"}));
+  EXPECT_TRUE(refused(try_to_join({.size = HT_MAX_RANKS + 1}), {"size is 1025", "1024"}));
   EXPECT_TRUE(refused(try_to_join({.rank = -1}), {"rank is -1"}));
   EXPECT_TRUE(refused(try_to_join({.rank = 2, .size = 2}), {"rank is 2"}));
   EXPECT_TRUE(refused(try_to_join({.size = 2}), {"name"}));
   EXPECT_TRUE(refused(try_to_join({.size = 2, .name = long_name.c_str()}), {"name is 65"}));
+  EXPECT_TRUE(refused(try_to_join({.size = 2, .name = "a", .address = "b:1"}), {"one of the two"}));
+  EXPECT_TRUE(refused(try_to_join({.size = 2, .address = "b:1"}), {"token is empty"}));
+  for (const char* address : {"node", "node:", ":80", "node:0", "node:65536", "node:8x", "::1:80"})
+    EXPECT_TRUE(refused(try_to_join({.size = 2, .address = address, .token = "t"}),
+                        {address, "host:port"}));
+  EXPECT_TRUE(
+      refused(try_to_join({.settings = std::string(4097, 'x').c_str()}), {"settings is 4097"}));
+  EXPECT_TRUE(refused(try_to_join({.buffer_bytes = 100}), {"buffer_bytes is 100", "4096"}));
   EXPECT_TRUE(refused(try_to_join({.join_seconds = -1}), {"join_seconds"}));
   EXPECT_TRUE(refused(try_to_join({.heartbeat_seconds = NAN}), {"heartbeat_seconds"}));
   EXPECT_TRUE(refused(try_to_join({.late_seconds = -1}), {"late_seconds"}));
   EXPECT_TRUE(refused(try_to_join({.allocator = &no_callbacks}), {"allocator"}));
+}
+
+TEST(Group, RefusesBadSubsets) {
+  run_ranks({3}, [](Rank& rank) {
+    const auto make = [&](std::vector<int32_t> ranks) {
+      ht_group* group = nullptr;
+      return ht_group_subset(rank, ranks.data(), static_cast<int32_t>(ranks.size()), &group);
+    };
+    EXPECT_TRUE(refused(make({}), {"count is 0"}));
+    EXPECT_TRUE(refused(make({rank.index, 3}), {"ranks[1] is 3"}));
+    EXPECT_TRUE(refused(make({rank.index, rank.index}), {"ranks[1]", "again"}));
+    EXPECT_TRUE(refused(make({(rank.index + 1) % 3}), {"leaves out the caller"}));
+  });
 }
 
 TEST(Group, RefusesNullPointers) {
@@ -148,12 +178,34 @@ TEST_F(RefusedCollective, Reductions) {
     const auto scatter = [&](const Tensor& from, const Tensor& to, ht_reduction reduction) {
       return ht_reduce_scatter(group, from, to, nullptr, reduction, stream);
     };
-    EXPECT_TRUE(refused(scatter(whole, part, 2), {"reduction is 2"}));
+    EXPECT_TRUE(refused(scatter(whole, part, 5), {"reduction is 5"}));
     EXPECT_TRUE(refused(scatter(whole, whole.sliced(0, 1, 3), HT_SUM), {"overlaps"}));
-    EXPECT_TRUE(refused(scatter(integers, integers.sliced(0, 0, 3), HT_SUM), {"int64"}));
+    EXPECT_TRUE(refused(scatter(integers, integers.sliced(0, 0, 3), HT_MEAN), {"int64"}));
     EXPECT_TRUE(refused(ht_all_reduce(group, whole, -1, stream), {"reduction is -1"}));
-    EXPECT_TRUE(refused(ht_all_reduce(group, integers, HT_MAX, stream), {"int64"}));
+    EXPECT_TRUE(refused(ht_all_reduce(group, integers, HT_MEAN, stream), {"int64"}));
     EXPECT_TRUE(refused(ht_all_reduce(group, strided, HT_SUM, stream), {"dense"}));
+  });
+}
+
+TEST_F(RefusedCollective, ManyTensors) {
+  run([&](ht_group* group, ht_stream* stream) {
+    const ht_split wrong[] = {{whole, part}, {other, halves}},
+                   twice[] = {{whole, part}, {other, part}};
+    const ht_tensor overlapping[] = {whole.view(), part.view(), whole.view()};
+    EXPECT_TRUE(refused(ht_all_gather_many(group, wrong, 2, stream), {"in splits[1]", "fp16"}));
+    EXPECT_TRUE(refused(ht_all_gather_many(group, nullptr, 1, stream), {"splits is null"}));
+    EXPECT_TRUE(refused(ht_all_gather_many(group, wrong, -1, stream), {"count is -1"}));
+    EXPECT_TRUE(refused(ht_reduce_scatter_many(group, twice, 2, HT_SUM, stream), {"overlap"}));
+    EXPECT_TRUE(refused(ht_all_reduce_many(group, overlapping, 3, HT_SUM, stream), {"overlap"}));
+  });
+}
+
+TEST_F(RefusedCollective, Messages) {
+  run([&](ht_group* group, ht_stream* stream) {
+    const ht_message both_ways[] = {{whole, 1, 0}, {whole, 1, 1}};
+    EXPECT_TRUE(refused(ht_send(group, whole, 0, stream), {"is 0, which is this one"}));
+    EXPECT_TRUE(refused(ht_receive(group, whole, 2, stream), {"the other rank is 2"}));
+    EXPECT_TRUE(refused(ht_send_receive(group, both_ways, 2, stream), {"overlap"}));
   });
 }
 

@@ -1,10 +1,13 @@
-// Runs the ranks of a group as threads, where ThreadSanitizer can watch them.
+// Runs the ranks of a group as threads, where ThreadSanitizer can watch them. If a launcher has
+// started this process as one rank of a job, run_ranks takes that job's first ranks instead, which
+// is how the same tests reach Gloo and NCCL.
 #pragma once
 
 #include <barrier>
 #include <functional>
 #include <string>
 
+#include "tests/support/buffer.hpp"
 #include "tests/support/stream.hpp"
 
 namespace ht::test {
@@ -31,18 +34,31 @@ void run_threads(int count, const std::function<void(int)>& body);
 // The status of joining, for descriptions that should fail. Leaves again if it got in.
 ht_status try_to_join(ht_group_desc desc);
 
+using GroupHandle = std::shared_ptr<ht_group>;
+GroupHandle join(ht_group_desc desc);
+GroupHandle subset(const ht_group* parent, const std::vector<int32_t>& ranks);
+
+// Joins the launcher's job. With HALOTILE_TEST_DEVICE=cuda, its GPU becomes the test device, and
+// with HALOTILE_TEST_GLOO set, it uses Gloo on one host too.
+GroupHandle join_launched_job(ht_group_desc desc = {});
+
 // A member of a group, with a stream. Converts to the group's handle.
 class Rank {
  public:
-  explicit Rank(ht_group_desc desc, uint64_t shuffle_seed = 0, std::barrier<>* hosts = nullptr);
+  explicit Rank(ht_group_desc desc) : Rank(join(desc)) {}
+  explicit Rank(GroupHandle group, uint64_t shuffle_seed = 0, std::barrier<>* hosts = nullptr);
 
   operator ht_group*() const { return group_.get(); }
 
   // With the settings of the first.
-  Stream another_stream() const { return Stream({.threads = 1, .shuffle_seed = shuffle_seed_}); }
+  Stream another_stream() const {
+    return Stream({.device = test_device, .threads = 1, .shuffle_seed = shuffle_seed_});
+  }
 
   // Waits for the other threads of run_ranks, without the group's help.
-  void meet() const { hosts_->arrive_and_wait(); }
+  void meet() const {
+    if (hosts_ != nullptr) hosts_->arrive_and_wait();
+  }
 
   // Syncs once all ranks have queued their work. One host's wait starts every shuffled stream in
   // the process, and work that is queued after that has little left to be reordered with.
@@ -63,7 +79,7 @@ class Rank {
  private:
   uint64_t shuffle_seed_;
   std::barrier<>* hosts_;
-  std::shared_ptr<ht_group> group_;
+  GroupHandle group_;
 
  public:
   const Stream stream;

@@ -8,6 +8,9 @@ file(GLOB sources CONFIGURE_DEPENDS
 if(NOT CUDNN_INCLUDE_DIR)
   list(FILTER sources EXCLUDE REGEX "/cudnn[a-z_]*\\.cpp$")
 endif()
+if(NOT NCCL_INCLUDE_DIR)
+  list(FILTER sources EXCLUDE REGEX "/nccl[a-z_]*\\.cpp$")
+endif()
 
 # Each call in CUDA's header gets a weak definition, which says that the simulator lacks it.
 file(STRINGS ${CUDA_INCLUDE_DIR}/cuda_runtime_api.h declarations REGEX "CUDARTAPI cuda[A-Za-z0-9_]+\\(")
@@ -20,9 +23,11 @@ file(CONFIGURE OUTPUT cuda_calls.inc CONTENT "${calls}\n")
 add_library(gpusim_runtime SHARED ${sources})
 target_include_directories(gpusim_runtime PRIVATE ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(gpusim_runtime SYSTEM PRIVATE ${CUDA_INCLUDE_DIR} ${CUBLASLT_INCLUDE_DIR})
-if(CUDNN_INCLUDE_DIR)
-  target_include_directories(gpusim_runtime SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR})
-endif()
+foreach(folder IN ITEMS ${CUDNN_INCLUDE_DIR} ${NCCL_INCLUDE_DIR})
+  if(folder)
+    target_include_directories(gpusim_runtime SYSTEM PRIVATE ${folder})
+  endif()
+endforeach()
 target_link_libraries(gpusim_runtime PRIVATE nlohmann_json::nlohmann_json)
 # Lane arithmetic wraps, as a GPU's does, and is left to the vectoriser.
 target_compile_options(gpusim_runtime PRIVATE
@@ -39,6 +44,7 @@ add_custom_command(TARGET gpusim_runtime POST_BUILD
   COMMAND ${CMAKE_COMMAND} -E create_symlink libcudart.so.13 lib/gpusim/libcuda.so.1
   COMMAND ${CMAKE_COMMAND} -E create_symlink libcudart.so.13 lib/gpusim/libcublasLt.so.13
   COMMAND ${CMAKE_COMMAND} -E create_symlink libcudart.so.13 lib/gpusim/libcudnn.so.9
+  COMMAND ${CMAKE_COMMAND} -E create_symlink libcudart.so.13 lib/gpusim/libnccl.so.2
   WORKING_DIRECTORY ${PROJECT_BINARY_DIR})
 
 add_executable(gpusim main.cpp)

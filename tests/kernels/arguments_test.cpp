@@ -58,8 +58,8 @@ TEST_P(Arguments, MalformedTensorsAreRefused) {
   EXPECT_TRUE(refused(copy_from([](ht_tensor& t) { t.strides = kOverflowing; }), {"x is", "2^48"}));
   EXPECT_TRUE(
       refused(copy_from([](ht_tensor& t) { t.byte_offset = 2; }), {"x is fp32", "4 bytes"}));
-  EXPECT_TRUE(failed_with(HT_UNSUPPORTED, copy_from([](ht_tensor& t) { t.dtype = 0x14002; }),
-                          {"x has dtype code 81922"}));
+  EXPECT_TRUE(failed_with(HT_UNSUPPORTED, copy_from([](ht_tensor& t) { t.dtype = 0x14005; }),
+                          {"x has dtype code 81925"}));
 }
 
 TEST_P(Arguments, TensorOnAnotherDeviceIsRefused) {

@@ -2,6 +2,7 @@
 
 import ctypes
 import weakref
+from contextlib import contextmanager
 
 import torch
 
@@ -106,7 +107,24 @@ class Simulated(Adapter):
             else super().empty(shape, strides, dtype, device)
         )
 
+    def choose_device(self, wanted, local_rank, makes_current):
+        return torch.device("cuda", 0)
+
+    def submit(self, work, tensors, device, beside):
+        with self.mirrored(tensors) as mirrors:
+            event = super().submit(
+                work, [each or torch.empty(0) for each in mirrors], device, beside
+            )
+            if event:
+                event.sync()
+        return event
+
     def run(self, program, tensors, size, device):
+        with self.mirrored(tensors) as mirrors:
+            return super().run(program, mirrors, size, torch.device("cuda", 0))
+
+    @contextmanager
+    def mirrored(self, tensors):
         blocks = [each if each is None else each.untyped_storage() for each in tensors]
         mirrors = [
             block and Mirror(block.nbytes(), each.data_ptr() - block.data_ptr())
@@ -119,9 +137,6 @@ class Simulated(Adapter):
         ]
         for pair in pairs:
             transfer(*pair, to_gpu=True)
-        size = super().run(
-            program, [each or None for each in mirrors], size, torch.device("cuda", 0)
-        )
+        yield [each or None for each in mirrors]
         for pair in pairs:
             transfer(*pair, to_gpu=False)
-        return size

@@ -31,6 +31,7 @@ def python(*arguments, path=ROOT / "bindings/python", **options):
 def test_every_struct_is_laid_out_as_in_the_header(tmp_path):
     structs = {f"ht_{name}": struct for name, struct in _abi.STRUCTS.items()}
     structs |= {"ht_tensor": _abi.Tensor, "ht_step": _abi.Step, "ht_workspace": _abi.Workspace}
+    structs |= {"ht_split": _abi.Split, "ht_message": _abi.Message}
     lines = ["#include <halotile/halotile.h>"]
     for name, struct in structs.items():
         lines.append(f'_Static_assert(sizeof({name}) == {ctypes.sizeof(struct)}, "");')
@@ -49,9 +50,10 @@ def test_every_struct_is_laid_out_as_in_the_header(tmp_path):
         ["cc", "-fsyntax-only", f"-I{ROOT / 'include'}", tmp_path / "layout.c"], check=True
     )
     headers = "".join(each.read_text() for each in (ROOT / "include/halotile").glob("*.h"))
-    assert {*re.findall(r"ht_(\w+)_workspace\(", headers), "copy", "add"} - {"sequence"} == set(
-        _abi.OPS
-    )
+    assert {*re.findall(r"ht_(\w+)_workspace\(", headers), "copy", "add"} - {"sequence"} == {
+        *_abi.OPS,
+        *_abi.SPATIAL_OPS,
+    }
 
 
 def test_arrays_of_any_strides_are_used_where_they_lie():
@@ -96,7 +98,7 @@ def test_wrong_calls_say_what_is_wrong():
             "groups is 4294967297",
             lambda: halotile.run("conv2d_forward", groups=2**32 + 1),
         ),
-        (NotImplementedError, "none of fp32", lambda: halotile.run("copy", x=np.ones(3), y=x)),
+        (NotImplementedError, "dtype code", lambda: halotile.run("copy", x=np.ones(3, "c8"), y=x)),
         (TypeError, "a stream has no thread", lambda: halotile.Stream(thread=2)),
     ]:
         with pytest.raises(kind, match=pattern):

@@ -118,7 +118,6 @@ def test_a_picture_in_a_batch_equals_that_picture_alone(unbroken, tmp_path):
 
 def test_auto_picks_the_gpu_and_a_cpu_checkpoint_goes_on_there(tmp_path, data):
     work = workspace(tmp_path, data, batch=1, sample_rows=0, eval_samples=0)
-    assert "ranks is 2, but device cuda takes only 1" in work.refusal(ranks=2)
     work.train(device="cpu", steps=1).train(device="auto", steps=2, ranks=2, precision="tf32")
     for phrase in (
         "device from cpu to cuda",

@@ -22,8 +22,23 @@ Device::Device(const Placement& placement)
       uploads_(id(), Pool::Reuse::once_settled),
       pinned_({HT_DEVICE_CUDA_HOST, id().index}, Pool::Reuse::once_settled),
       stream_(make_stream()) {
-  const auto desc =
-      sized(ht_group_desc{.rank = rank(), .size = ranks(), .name = placement.job.c_str()});
+  const ht_launcher& launcher = placement.hardware.launcher;
+  const std::string settings =
+      concat(placement.settings, "kind of device=", kind_of_device(placement.hardware),
+             is_gpu() ? "" : " (HALOTILE_CPU_ISA chooses)");
+  // A failure is told by the call that meets it.
+  const ht_group_listener warn = [](ht_status status, const char* message, void*) {
+    if (status == HT_OK) print_line(concat("warning: ", message));
+  };
+  const auto desc = sized(ht_group_desc{
+      .rank = rank(),
+      .size = ranks(),
+      .name = placement.hardware.is_launched() ? launcher.name : placement.job.c_str(),
+      .address = launcher.address,
+      .token = launcher.token,
+      .settings = settings.c_str(),
+      .device = id(),
+      .listener = warn});
   ht_group* group = nullptr;
   check(ht_group_create(&desc, &group));
   group_.reset(group);

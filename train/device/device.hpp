@@ -15,7 +15,8 @@ namespace train {
 struct Placement {
   Hardware hardware;
   int rank = 0;
-  std::string job;
+  std::string job;       // its name, unless a launcher gives the place to meet
+  std::string settings;  // lines that must be the same on all ranks
 };
 
 // Where a computation's tensors and workspace come from.

@@ -25,16 +25,18 @@ ht_stream_desc settled(ht_stream_desc desc, const TuningFile& tuning = {}) {
 }
 
 struct Probe {
-  bool usable;
-  std::string text;  // the GPU's description, or why it cannot be used
+  int gpus;          // 0 if none can be used
+  std::string text;  // the first GPU's description, or why it cannot be used
 };
 
 Probe probe_gpu(const TuningFile& tuning) {
   try {
     settled(Hardware{.device = kFirstGpu}.stream_desc(), tuning);
-    return {true, describe_gpu(kFirstGpu.index)};
+    int32_t gpus = 0;
+    check(ht_gpu_count(&gpus));
+    return {gpus, describe_gpu(kFirstGpu.index)};
   } catch (const Error&) {
-    return {false, last_reason()};
+    return {0, last_reason()};
   }
 }
 
@@ -45,8 +47,8 @@ Probe probe_gpu_in_child(const TuningFile& tuning = {}) {
   const pid_t child = pipe(ends) == 0 ? fork() : -1;
   if (child < 0) fail("could not start a process to look for a GPU: ", std::strerror(errno));
   if (child == 0) {
-    const auto [usable, text] = probe_gpu(tuning);
-    _exit(write(ends[1], text.data(), text.size()) > 0 && usable ? 0 : 1);
+    const auto [gpus, text] = probe_gpu(tuning);
+    _exit(write(ends[1], text.data(), text.size()) > 0 ? std::min(gpus, 255) : 0);
   }
   close(ends[1]);
   std::string text;
@@ -54,11 +56,32 @@ Probe probe_gpu_in_child(const TuningFile& tuning = {}) {
   close(ends[0]);
   int status = 0;
   waitpid(child, &status, 0);
-  return {status == 0, text.empty() ? "the process that looked for a GPU crashed" : text};
+  if (text.empty() || !WIFEXITED(status)) return {0, "the process that looked for a GPU crashed"};
+  return {WEXITSTATUS(status), text};
 }
 
 std::string counted(int count, const char* noun) {
   return concat(count, " ", noun, count == 1 ? "" : "s");
+}
+
+HardwareChoice on_gpus(Hardware hardware, int gpus, bool may_share, const std::string& first) {
+  hardware.device = kFirstGpu;
+  hardware.gpus = gpus;
+  const int here = hardware.is_launched() ? hardware.launcher.local_size : hardware.ranks;
+  if (here > gpus && (may_share || hardware.is_launched())) {
+    // Under Slurm, each rank may see only its own.
+    if (!hardware.is_launched())
+      say(here, " ranks share ", counted(gpus, "GPU"), ", which is slow");
+  } else if (here > gpus) {
+    say("device auto picks ", gpus == 1 ? "the GPU, which takes " : "the GPUs, which take ",
+        counted(gpus, "rank"), " in place of ", hardware.ranks);
+    hardware.ranks = gpus;
+  }
+  if (!hardware.tuning.path.empty())
+    if (const Probe tuned = probe_gpu_in_child(hardware.tuning); tuned.gpus == 0)
+      fail("cannot use ", hardware.tuning.path, ": ", tuned.text);
+  return {hardware,
+          hardware.ranks == 1 ? first : concat(hardware.ranks, " ranks, from ", first, " on")};
 }
 
 }  // namespace
@@ -70,14 +93,32 @@ void TuningFile::load_into(ht_stream* stream) const {
 ht_stream_desc Hardware::stream_desc() const {
   auto desc =
       sized(ht_stream_desc{.device = device, .threads = threads, .isa = isa, .tf32 = tf32 ? 1 : 0});
-  if (!is_gpu() && threads == 0) desc.threads = std::max(1, settled(desc).threads / ranks);
+  if (!is_gpu() && threads == 0)
+    desc.threads =
+        std::max(1, settled(desc).threads / (is_launched() ? launcher.local_size : ranks));
   return desc;
 }
 
-std::string describe_cpu(const Hardware& hardware) {
+ht_launcher read_launcher(int ranks) {
+  auto launcher = sized(ht_launcher{});
+  if (ht_launcher_read(&launcher) != HT_OK) fail(last_reason());
+  if (launcher.size > 1 && ranks > 1 && ranks != launcher.size)
+    fail("ranks is ", ranks, ", but the launcher has started ", launcher.size,
+         "; set ranks to 1 or to that");
+  return launcher;
+}
+
+std::string kind_of_device(const Hardware& hardware) {
   constexpr const char* kIsaNames[] = {"", "portable code", "AVX2", "AVX-512"};
-  const ht_stream_desc desc = settled(hardware.stream_desc());
-  return concat(counted(desc.threads, "thread"), " on the CPU (", kIsaNames[desc.isa], ")");
+  if (!hardware.is_gpu()) return kIsaNames[settled(hardware.stream_desc()).isa];
+  auto info = sized(ht_gpu_info{});
+  check(ht_gpu_describe(hardware.device.index, &info));
+  return info.name;
+}
+
+std::string describe_cpu(const Hardware& hardware) {
+  return concat(counted(settled(hardware.stream_desc()).threads, "thread"), " on the CPU (",
+                kind_of_device(hardware), ")");
 }
 
 std::string describe_gpu(int index) {
@@ -88,23 +129,9 @@ std::string describe_gpu(int index) {
 }
 
 HardwareChoice choose_hardware(const std::string& device, const Hardware& wanted) {
-  if (device == "cuda" && wanted.ranks > 1)
-    fail("ranks is ", wanted.ranks,
-         ", but device cuda takes only 1; set ranks to 1, or device to cpu");
   if (device != "cpu") {
-    const auto [usable, text] = probe_gpu_in_child();
-    if (usable) {
-      if (wanted.ranks > 1)
-        say("device auto picks the GPU, which takes 1 rank in place of ", wanted.ranks);
-      if (!wanted.tuning.path.empty())
-        if (const Probe tuned = probe_gpu_in_child(wanted.tuning); !tuned.usable)
-          fail("cannot use ", wanted.tuning.path, ": ", tuned.text);
-      return {{.device = kFirstGpu,
-               .tf32 = wanted.tf32,
-               .vendor_gemm = wanted.vendor_gemm,
-               .tuning = wanted.tuning},
-              text};
-    }
+    const auto [gpus, text] = probe_gpu_in_child();
+    if (gpus > 0) return on_gpus(wanted, gpus, device == "cuda", text);
     if (device == "cuda") fail("device is cuda, but ", text);
     say("device auto picks the CPU, since ", text);
   }

@@ -18,14 +18,17 @@ struct TuningFile {
 
 struct Hardware {
   ht_device device = kHost;
+  int gpus = 0;  // on this host
   int ranks = 1;
-  int threads = 0;  // for each rank; 0 shares out the processors
+  ht_launcher launcher{.size = 1};  // with more than one rank, it has started them all
+  int threads = 0;                  // for each rank; 0 shares out the processors
   ht_cpu_isa isa = HT_ISA_BEST;
   bool tf32 = false;
   bool vendor_gemm = true;
   TuningFile tuning;
 
   bool is_gpu() const { return device.type == HT_DEVICE_CUDA; }
+  bool is_launched() const { return launcher.size > 1; }
   ht_stream_desc stream_desc() const;
 };
 
@@ -38,7 +41,12 @@ struct HardwareChoice {
 // state behind, so the caller may still fork.
 HardwareChoice choose_hardware(const std::string& device, const Hardware& wanted);
 
+// `ranks` is the config's, which must not contradict the launcher.
+ht_launcher read_launcher(int ranks);
+
 std::string describe_cpu(const Hardware& hardware);
 std::string describe_gpu(int index);
+// What decides the last bits: the model of GPU, or the CPU's instruction set.
+std::string kind_of_device(const Hardware& hardware);
 
 }  // namespace train

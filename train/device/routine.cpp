@@ -3,7 +3,7 @@
 namespace train {
 
 Tensors Routine::run(const Tensors& inputs, const Body& body) {
-  if (!device_.is_gpu()) return body(inputs);
+  if (!device_.is_gpu() || device_.ranks() > 1) return body(inputs);
   const auto [entry, is_new] = recordings_.try_emplace(inputs.front().shape());
   // A short last microbatch fits in the memory of the whole ones.
   if (recordings_.size() > 1) scratch_.pool.lend_larger();

@@ -1,5 +1,6 @@
-// A computation that is run many times. On a GPU, its second run with inputs of some size is
+// A computation that is run many times. On a lone GPU, its second run with inputs of some size is
 // recorded as a graph, and later ones cost the host one launch. The first lets libraries start up.
+// With more ranks it holds collectives, which no graph can.
 #pragma once
 
 #include <functional>

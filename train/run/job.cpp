@@ -132,7 +132,7 @@ void compare_recipes(const Checkpoint& checkpoint, const Recipe& recipe, const f
 
 }  // namespace
 
-Job::Job(TrainConfig given)
+Job::Job(TrainConfig given, bool writes)
     : config(std::move(given)),
       training(
           load_dataset(find_training_pictures(config.data), config.model.unet.class_count > 0)),
@@ -147,8 +147,10 @@ Job::Job(TrainConfig given)
   if (!config.model.weights.empty())
     check_parameter_file(unet.parameter_list(), just_weights(), config.model.weights);
 
-  make_folders(config.out);
-  lock.emplace(config.out);
+  if (writes) {
+    make_folders(config.out);
+    lock.emplace(config.out);
+  }
   start = checkpoints.find(config.resume_step);
   const int64_t done = start ? start->progress.step : 0;
   if (done > config.steps)
@@ -161,9 +163,26 @@ Job::Job(TrainConfig given)
     fail(config.out,
          " has a model but no checkpoint to resume from, and training would overwrite "
          "it; move the model, or choose another out");
+  if (!writes) return;
   checkpoints.rewind_to(done);
   if (config.sample_rows > 0) make_folders(config.out / "samples");
   if (config.trace) make_folders(config.out / "trace");
+}
+
+std::string Job::settings() const {
+  std::string lines = concat(
+      "the step to resume from (out must be a shared folder)=", start ? start->progress.step : 0,
+      "\nsave_every=", config.save_every, "\neval_samples=", held_out ? config.eval_samples : 0,
+      "\nsample_rows=", config.sample_rows, "\nsample_steps=", config.sample_steps,
+      "\nguidance=", config.guidance, "\nloss_scale=", config.loss_scale, "\n");
+  constexpr size_t kLongest = 40;
+  for (const auto& [key, value] : recipe) {
+    Checksum checksum;
+    checksum.add(std::as_bytes(std::span(value)));
+    lines +=
+        concat(key, "=", value.size() <= kLongest ? value : concat("crc32 ", checksum.crc32), "\n");
+  }
+  return lines;
 }
 
 }  // namespace train

@@ -9,8 +9,11 @@
 namespace train {
 
 struct Job {
-  // Locks `out`. Writes nothing until all checks have passed.
-  explicit Job(TrainConfig given);
+  // If it `writes`, it locks `out`, and changes nothing there until all checks have passed.
+  Job(TrainConfig given, bool writes);
+
+  // What ranks that were started apart must agree on.
+  std::string settings() const;
 
   TrainConfig config;
   Dataset training;

@@ -30,7 +30,7 @@ int run_rank(const Placement& placement, const std::function<int(Device&)>& body
   try {
     return body(device.emplace(placement));
   } catch (const SharedError& error) {
-    if (placement.rank == 0) say("error: ", error.what());
+    if (placement.rank == 0 || placement.hardware.is_launched()) say("error: ", error.what());
   } catch (const std::exception& error) {
     if (device) ht_group_abort(device->group(), error.what());
     say("error", placement.hardware.ranks > 1 ? concat(" on rank ", placement.rank) : "", ": ",
@@ -41,6 +41,7 @@ int run_rank(const Placement& placement, const std::function<int(Device&)>& body
 
 class Supervisor {
  public:
+  explicit Supervisor(int first_rank) : first_rank_(first_rank) {}
   void adopt(pid_t child) { children_.push_back(child); }
 
   int wait_for_all() {
@@ -90,12 +91,14 @@ class Supervisor {
         continue;
       }
       if (signal != 0)
-        say("error: rank ", rank, " was ended by signal ", signal, " (", strsignal(signal), ")",
+        say("error: rank ", first_rank_ + rank, " was ended by signal ", signal, " (",
+            strsignal(signal), ")",
             signal == SIGKILL ? "; if memory ran out, lower microbatch" : "");
       if (!since_failure_) since_failure_.emplace();
     }
   }
 
+  size_t first_rank_;
   std::vector<pid_t> children_;  // by rank; 0 once reaped
   std::optional<Stopwatch> since_interrupt_, since_failure_;
   bool killing_ = false;
@@ -104,7 +107,8 @@ class Supervisor {
 
 }  // namespace
 
-int run_on_ranks(const Hardware& hardware, const std::function<int(Device&)>& body) {
+int run_on_ranks(const Hardware& hardware, const std::function<int(Device&)>& body,
+                 const std::string& settings) {
   // Blocked signals stay pending, so neither side needs a handler. The ranks inherit the mask.
   const sigset_t blocked = set_of({SIGINT, SIGTERM, SIGCHLD});
   sigprocmask(SIG_BLOCK, &blocked, nullptr);
@@ -112,14 +116,19 @@ int run_on_ranks(const Hardware& hardware, const std::function<int(Device&)>& bo
 
   const pid_t parent = getpid();
   const std::string job = concat("train-", parent, "-", std::random_device()());
-  Supervisor supervisor;
-  for (int rank = 0; rank < hardware.ranks; ++rank) {
+  const int first = hardware.launcher.rank, count = hardware.is_launched() ? 1 : hardware.ranks;
+  Supervisor supervisor(first);
+  for (int rank = first; rank < first + count; ++rank) {
     const pid_t child = fork();
     if (child < 0) fail("could not start rank ", rank, ": ", std::strerror(errno));
     if (child == 0) {
       prctl(PR_SET_PDEATHSIG, SIGKILL);
       if (getppid() != parent) _exit(kExitFailure);
-      return run_rank({hardware, rank, job}, body);
+      Placement placement{hardware, rank, job, settings};
+      if (hardware.is_gpu())
+        placement.hardware.device.index =
+            (hardware.is_launched() ? hardware.launcher.local_rank : rank) % hardware.gpus;
+      return run_rank(placement, body);
     }
     supervisor.adopt(child);
   }

@@ -26,6 +26,7 @@ Stepper::Stepper(const Job& job, const Parameters& parameters)
 
 StepOutcome Stepper::step(const Progress& progress, bool out_of_time) {
   const Phase phase(device_, "step");
+  check(ht_group_mark(device_.group(), concat("step ", progress.step + 1).c_str()));
   const int64_t batch = job_.config.batch;
   const Tensor report = device_.filled({batch + kTailLength}, 0);
   Shape pictures = job_.training.shape;

@@ -209,16 +209,20 @@ void introduce(const Job& job, const HardwareChoice& choice) {
 int train_command(const std::string& config_file, const std::vector<std::string>& overrides) {
   TrainConfig config = TrainConfig::read(config_file, overrides);
   if (!config.tuning.path.empty()) config.tuning.text = read_text(config.tuning.path);
-  const HardwareChoice choice = choose_hardware(config.device, {.ranks = config.ranks,
-                                                                .threads = config.threads,
-                                                                .tf32 = config.precision == "tf32",
-                                                                .vendor_gemm = config.vendor_gemm,
-                                                                .tuning = config.tuning});
+  const ht_launcher launcher = read_launcher(config.ranks);
+  const HardwareChoice choice =
+      choose_hardware(config.device, {.ranks = std::max(config.ranks, launcher.size),
+                                      .launcher = launcher,
+                                      .threads = config.threads,
+                                      .tf32 = config.precision == "tf32",
+                                      .vendor_gemm = config.vendor_gemm,
+                                      .tuning = config.tuning});
   config.device = choice.hardware.is_gpu() ? "cuda" : "cpu";
   if (config.precision == "tf32" && !choice.hardware.is_gpu()) config.precision = "fp32";
-  const Job job(std::move(config));
-  introduce(job, choice);
-  return run_on_ranks(choice.hardware, [&](Device& device) { return Trainer(job, device).run(); });
+  const Job job(std::move(config), launcher.rank == 0);
+  if (launcher.rank == 0) introduce(job, choice);
+  return run_on_ranks(
+      choice.hardware, [&](Device& device) { return Trainer(job, device).run(); }, job.settings());
 }
 
 }  // namespace train

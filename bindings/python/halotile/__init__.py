@@ -1,8 +1,27 @@
 """halotile's kernels, on NumPy and other DLPack arrays. For PyTorch, see `halotile.torch`."""
 
-from halotile._abi import Error, InvalidArgument, OutOfMemory, Unsupported, library
+from halotile._abi import (
+    Error,
+    InvalidArgument,
+    OutOfMemory,
+    RankFailed,
+    RankMismatch,
+    Timeout,
+    Unsupported,
+    library,
+)
 from halotile._arrays import run
 from halotile._stream import Stream
 
 __version__: str = library.ht_version().decode()
-__all__ = ["Error", "InvalidArgument", "OutOfMemory", "Stream", "Unsupported", "run"]
+__all__ = [
+    "Error",
+    "InvalidArgument",
+    "OutOfMemory",
+    "RankFailed",
+    "RankMismatch",
+    "Stream",
+    "Timeout",
+    "Unsupported",
+    "run",
+]

@@ -4,7 +4,9 @@ import ctypes
 import os
 from ctypes import (
     POINTER,
+    c_char,
     c_char_p,
+    c_double,
     c_float,
     c_int32,
     c_int64,
@@ -41,10 +43,26 @@ class OutOfMemory(Error, MemoryError):
     pass
 
 
+class RankFailed(Error):
+    """A rank died, froze, left or gave up."""
+
+
+class RankMismatch(Error):
+    """Ranks disagree about a call."""
+
+
+class Timeout(Error, TimeoutError):
+    """A rank never joined, or never made its call."""
+
+
+KINDS = dict(
+    enumerate((InvalidArgument, Unsupported, OutOfMemory, RankFailed, RankMismatch, Timeout), 1)
+)
+
+
 def check(status: int) -> None:
     if status != 0:
-        kind = {1: InvalidArgument, 2: Unsupported, 3: OutOfMemory}.get(status, Error)
-        raise kind(library.ht_last_error().decode(errors="replace"))
+        raise KINDS.get(status, Error)(library.ht_last_error().decode(errors="replace"))
 
 
 class Device(ctypes.Structure):
@@ -73,6 +91,14 @@ class Step(ctypes.Structure):
 
 TensorPointer = POINTER(Tensor)
 STRUCTS: dict[str, Any] = {}
+
+
+class Split(ctypes.Structure):
+    _fields_ = (("whole", TensorPointer), ("part", TensorPointer), ("counts", POINTER(c_int64)))
+
+
+class Message(ctypes.Structure):
+    _fields_ = (("tensor", TensorPointer), ("peer", c_int32), ("receives", c_int32))
 
 
 def _define(name: str, *runs: tuple[str, Any]) -> Any:
@@ -165,6 +191,40 @@ OPS: dict[str, Any] = {
 }
 OPS |= {"group_norm_apply": OPS["group_norm_forward"], "copy": ("x", "y"), "add": ("a", "b", "y")}
 
+Listener = ctypes.CFUNCTYPE(None, c_int32, c_char_p, c_void_p)
+_define(
+    "group_desc",
+    ("rank size", c_int32),
+    ("name address token settings", c_char_p),
+    ("device", Device),
+    ("use_gloo inexact", c_int32),
+    ("buffer_bytes", c_int64),
+    ("join_seconds heartbeat_seconds warning_seconds late_seconds", c_double),
+    ("listener", Listener),
+    ("listener_data allocator", c_void_p),
+)
+_define("group_info", ("rank size", c_int32), ("cpu_transport gpu_transport", c_char_p))
+_define(
+    "launcher",
+    ("rank size local_rank local_size", c_int32),
+    ("name", c_char * 68),
+    ("address", c_char * 272),
+    ("token", c_char * 260),
+)
+_define(
+    "halo_args",
+    ("dim", c_int32),
+    ("before after", c_int64),
+    ("zero_pads", c_int32),
+    ("part padded", TensorPointer),
+)
+# The ops of spatial.h, and the names of their structs.
+SPATIAL_OPS = {
+    f"{op}_{way}": "halo_args" if op == "halo" else f"{op.removeprefix('sharded_')}_{way}_args"
+    for op in ("halo", "sharded_conv2d", "sharded_group_norm", "sharded_attention")
+    for way in ("forward", "backward")
+}
+
 LIBRARY_PATH = Path(
     os.environ.get("HALOTILE_LIBRARY") or Path(__file__).with_name("lib") / "libhalotile.so"
 )
@@ -187,6 +247,8 @@ def _load() -> ctypes.CDLL:
         "stream_sync": (c_void_p,),
         "stream_watch": (c_void_p, Watcher, c_void_p),
         "tuning_load": (c_void_p, c_char_p, c_size_t),
+        "group_history": (c_void_p, c_char_p, c_size_t, c_void_p),
+        "sharded_conv2d_rows": (c_void_p, c_int64, c_void_p, c_void_p, c_void_p),
         "sequence_workspace": (c_void_p, c_void_p, c_void_p, c_void_p),
         "sequence_run": (c_void_p, c_void_p, Workspace, c_void_p),
     }.items():

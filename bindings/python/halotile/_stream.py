@@ -80,6 +80,35 @@ class Stream:
         except _abi.InvalidArgument as error:
             raise _abi.InvalidArgument(f"cannot use {path}: {error}") from None
 
+    def tuning(self) -> str:
+        """The kernels that a GPU's stream has been told to take, as the text of a tuning file."""
+        text, size = ctypes.create_string_buffer(MAX_TUNING_BYTES), ctypes.c_size_t()
+        room = ctypes.c_size_t(MAX_TUNING_BYTES)
+        check(library.ht_tuning_save(self.handle, text, room, ctypes.byref(size)))
+        return text.raw[: size.value].decode()
+
     def sync(self) -> None:
         """Waits for the work so far, and raises its failure if it had one."""
         check(library.ht_stream_sync(self.handle))
+
+
+class Event:
+    """The work that was queued on a stream when this was made."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._handle = ctypes.c_void_p()
+        check(library.ht_event_create(ctypes.byref(self._handle)))
+        weakref.finalize(self, library.ht_event_destroy, self._handle).atexit = False
+        check(library.ht_event_record(self._handle, stream.handle))
+
+    def is_done(self) -> bool:
+        done = ctypes.c_int32()
+        check(library.ht_event_query(self._handle, ctypes.byref(done)))
+        return bool(done.value)
+
+    def precede(self, stream: Stream) -> None:
+        """Makes the stream's later work wait. An immediate stream waits now."""
+        check(library.ht_stream_wait(stream.handle, self._handle))
+
+    def sync(self) -> None:
+        check(library.ht_event_sync(self._handle))

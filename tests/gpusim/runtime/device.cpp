@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <map>
 #include <mutex>
+#include <thread>
 #include <utility>
 
 #include "tests/gpusim/memory/allocations.hpp"
@@ -16,6 +17,8 @@ std::mutex lock;
 std::array<cudaError_t, kMaxGpus> sticky_errors{};
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local int chosen_device = 0;
+thread_local bool has_chosen = false;
+std::array<bool, kMaxGpus> contexts{};
 
 constexpr int kLowestPriority = 0, kHighestPriority = -5;
 
@@ -91,7 +94,25 @@ cudaError_t call(const std::function<void()>& body) {
   }
 }
 
+void let_others_in() {
+  lock.unlock();
+  std::this_thread::sleep_for(std::chrono::microseconds(50));
+  lock.lock();
+}
+
 int current_device() { return chosen_device; }
+bool has_chosen_device() { return has_chosen; }
+bool has_context(int device) { return contexts[device]; }
+
+void choose_device(int device) {
+  chosen_device = device;
+  has_chosen = contexts[device] = true;
+}
+
+void forget_device() {
+  chosen_device = 0;
+  has_chosen = false;
+}
 
 void require_device(int device) {
   require(device >= 0 && device < settings().gpus, cudaErrorInvalidDevice);
@@ -161,7 +182,7 @@ cudaError_t cudaGetDevice(int* device) {
 cudaError_t cudaSetDevice(int device) {
   return call([&] {
     require_device(device);
-    chosen_device = device;
+    choose_device(device);
   });
 }
 

@@ -1,4 +1,5 @@
-// The little of the driver that programs ask for: its version, and the tensor map encoders.
+// The little of the driver that programs ask for: its version, contexts, and the tensor map
+// encoders.
 #include <cuda.h>
 
 #include <algorithm>
@@ -119,12 +120,41 @@ CUresult cuDriverGetVersion(int* version) {
   return CUDA_SUCCESS;
 }
 
+// A context's handle is the address of its GPU's entry.
+static char context_handles[kMaxGpus];
+
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  *context = has_chosen_device() ? reinterpret_cast<CUcontext>(&context_handles[current_device()])
+                                 : nullptr;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  call([&] {
+    context == nullptr
+        ? forget_device()
+        : choose_device(static_cast<int>(reinterpret_cast<char*>(context) - context_handles));
+  });
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
+  *flags = 0;
+  const auto ask = [&] {
+    require_device(device);
+    *active = has_context(device) ? 1 : 0;
+  };
+  return call(ask) == cudaSuccess ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned,
                                              unsigned long long,
                                              cudaDriverEntryPointQueryResult* result) {
   const std::map<std::string_view, void*> functions{
       {"cuTensorMapEncodeTiled", reinterpret_cast<void*>(cuTensorMapEncodeTiled)},
       {"cuTensorMapEncodeIm2col", reinterpret_cast<void*>(cuTensorMapEncodeIm2col)},
+      {"cuCtxGetCurrent", reinterpret_cast<void*>(cuCtxGetCurrent)},
+      {"cuCtxSetCurrent", reinterpret_cast<void*>(cuCtxSetCurrent)},
       {"cuDriverGetVersion", reinterpret_cast<void*>(cuDriverGetVersion)}};
   if (!functions.contains(name)) stop(text("unsupported: the simulator lacks the driver's ", name));
   *function = functions.at(name);

@@ -2,6 +2,7 @@
 #include "tests/gpusim/machine/launch.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "tests/gpusim/machine/report.hpp"
 #include "tests/gpusim/runtime/module.hpp"
@@ -96,7 +97,9 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* st
                                 void** arguments) {
   return call([&] {
     CUstream_st& stream = find_stream(config->stream);
-    const Function& function = find_function(stub);
+    Function& function = find_function(stub);
+    // Kernels are loaded lazily, and loading waits for those that are waiting for a peer.
+    if (!std::exchange(function.has_been_launched, true)) queue().finish_waiting(current_device());
     if (stream.device != current_device())
       stop(text("wrong device: a launch on GPU ", current_device(), " is given a stream of GPU ",
                 stream.device, "\n  in kernel ", kernel_name(*function.kernel)));

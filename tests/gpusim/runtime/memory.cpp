@@ -70,6 +70,7 @@ void set(void* pointer, int value, size_t bytes, CUstream_st& stream) {
 
 void* allocate(int device, size_t bytes) {
   require_unspoilt(current_device());
+  choose_device(current_device());
   if (bytes == 0) return nullptr;
   const Allocation* made = allocations().allocate(device, bytes);
   if (made == nullptr) {

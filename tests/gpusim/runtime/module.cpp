@@ -120,7 +120,7 @@ void __cudaRegisterVar(Module* module, const void* symbol, const char*, const ch
 // Work that nobody waited for still runs, so that its faults are seen.
 void __cudaUnregisterFatBinary(Module* module) {
   if (!module->syntax) return;
-  call([&] { queue().finish_all(); });
+  call([&] { queue().drain(); });
 }
 
 cudaError_t __cudaGetKernel(const void** kernel, const void* stub) {

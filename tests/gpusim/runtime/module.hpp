@@ -13,6 +13,7 @@ struct Function {
   int registers, ptx_architecture;
   int max_dynamic_shared;
   bool allows_large_clusters = false;
+  bool has_been_launched = false;
 };
 
 // By the address of its host stub, on the current device.

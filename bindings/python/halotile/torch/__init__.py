@@ -1,5 +1,6 @@
 """halotile for PyTorch: `import halotile.torch as ht`, then `ht.patch(model)`."""
 
+import halotile_backend
 from halotile.torch._patching import Report, patch, unpatch
 from halotile.torch.functional import (
     attention,
@@ -12,8 +13,12 @@ from halotile.torch.functional import (
     linear_attention,
     rms_norm,
 )
+from halotile.torch.ranks.group import Group, init
+
+halotile_backend.register()
 
 __all__ = [
+    "Group",
     "Report",
     "attention",
     "conv2d",
@@ -21,6 +26,7 @@ __all__ = [
     "fused_norm",
     "glu",
     "group_norm",
+    "init",
     "layer_norm",
     "linear_attention",
     "patch",

@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -10,9 +10,12 @@ import torch
 
 from halotile._abi import CPU, CUDA, Unsupported, check
 from halotile._program import Program, Sizes
-from halotile._stream import Stream
+from halotile._stream import Event, Stream
 
 DEVICE_TYPES = ("cpu", "cuda")
+
+# Queues a call, given its tensors' addresses.
+Work = Callable[[Sequence[int], Stream], None]
 
 
 def _openmp_of_pytorch() -> int:
@@ -36,6 +39,11 @@ def device_objection(device: torch.device) -> str | None:
     except Unsupported as error:
         return str(error).partition(" ")[2]
     return None
+
+
+@cache
+def _side_stream(kind: int, index: int) -> Stream:
+    return Stream(threads=1) if kind == CPU else Stream(index)
 
 
 class Adapter(threading.local):
@@ -66,6 +74,54 @@ class Adapter(threading.local):
         if key not in self._streams:
             self._streams[key] = Stream(*key[:2], tf32=key[2])
         return self._streams[key]
+
+    def stream(self, device: torch.device) -> Stream:
+        kind, index = self.place(device)
+        return self.cpu_stream() if kind == CPU else self.gpu_stream(index)
+
+    def scratch(self, size: int, stream: Stream) -> torch.Tensor:
+        """For work that is queued on the current stream before this is dropped."""
+        kind, index = stream.device
+        device = torch.device("cpu") if kind == CPU else torch.device("cuda", index)
+        return self.empty((size,), (1,), torch.uint8, device)
+
+    def submit(
+        self, work: Work, tensors: Sequence[torch.Tensor], device: torch.device, beside: bool
+    ) -> Event | None:
+        """On the current stream; or `beside` it, after its work so far. The tensors must then live
+        until that stream follows the event."""
+        stream, addresses = self.stream(device), [tensor.data_ptr() for tensor in tensors]
+        if not beside:
+            work(addresses, stream)
+            return None
+        side = _side_stream(*stream.device)
+        Event(stream).precede(side)
+        work(addresses, side)
+        return Event(side)
+
+    def choose_device(
+        self, wanted: torch.device | str | None, local_rank: int, makes_current: bool
+    ) -> torch.device:
+        """A rank's own: a GPU if there is one."""
+        device = torch.device(wanted or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self.place(device)
+        if device.type == "cpu":
+            return torch.device("cpu")
+        if device.index is None:
+            chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+            device = torch.device("cuda", chosen or local_rank % max(torch.cuda.device_count(), 1))
+        if makes_current:
+            torch.cuda.set_device(device)
+        return device
+
+    def finished_future(self, event: Event, result: object, device: torch.device) -> Any:
+        """For a GPU's work. Whoever uses the future waits for the stream that completed it, which
+        must not be the one that computes."""
+        future = torch.futures.Future(devices=[device])
+        with torch.cuda.stream(torch.cuda.Stream(device)):
+            event.precede(self.stream(device))
+            future.set_result(result)
+        return future
 
     def run(
         self,

@@ -45,7 +45,7 @@ def compute_dtype(x: Tensor, *others: Tensor) -> torch.dtype:
     return x.dtype
 
 
-def _require_dims(op: str, dims: int, layout: str, **tensors: Tensor) -> None:
+def require_dims(op: str, dims: int, layout: str, **tensors: Tensor) -> None:
     for name, tensor in tensors.items():
         if tensor.dim() != dims:
             raise InvalidArgument(
@@ -53,7 +53,7 @@ def _require_dims(op: str, dims: int, layout: str, **tensors: Tensor) -> None:
             )
 
 
-def _activation(op: str, name: str | None, codes: dict[str | None, int]) -> int:
+def activation_code(op: str, name: str | None, codes: dict[str | None, int]) -> int:
     if name not in codes:
         raise InvalidArgument(f"{op}: act is {name!r}, but must be one of {list(codes)}")
     return codes[name]
@@ -71,7 +71,7 @@ def is_channels_last(image: Tensor) -> bool:
     return True
 
 
-def _require_constant(op: str, name: str, tensor: Tensor | None) -> None:
+def require_constant(op: str, name: str, tensor: Tensor | None) -> None:
     if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
         raise Unsupported(f"{op}: {name} requires a gradient, but gets none; detach it")
 
@@ -89,8 +89,8 @@ def attention(
     `mask` broadcasts to [batch, heads, queries, keys]. It is added, or is True where to attend. A
     query that sees no key gives zeros.
     """
-    _require_dims("attention", 4, "[batch, heads, length, dim]", q=q, k=k, v=v)
-    _require_constant("attention", "mask", mask)
+    require_dims("attention", 4, "[batch, heads, length, dim]", q=q, k=k, v=v)
+    require_constant("attention", "mask", mask)
     options = (code_of(compute_dtype(q, k, v)), 0, int(causal))
     out: Tensor = attention_op(
         (q, k, v, mask), options, 0.0 if scale is None else float(scale) or TINY
@@ -101,14 +101,14 @@ def attention(
 def linear_attention(q: Tensor, k: Tensor, v: Tensor, eps: float = 1e-15) -> Tensor:
     """Attention with weights relu(q) . relu(k), over [batch, heads, length, dim] with dims to
     64."""
-    _require_dims("linear_attention", 4, "[batch, heads, length, dim]", q=q, k=k, v=v)
+    require_dims("linear_attention", 4, "[batch, heads, length, dim]", q=q, k=k, v=v)
     out: Tensor = linear_attention_op((q, k, v), (code_of(compute_dtype(q, k, v)), 0), eps or TINY)[
         0
     ]
     return out
 
 
-def _geometry(op: str, dims: int, stride: Ints, padding: Padding) -> tuple[int, ...]:
+def geometry(op: str, dims: int, stride: Ints, padding: Padding) -> tuple[int, ...]:
     """The strides, and then the padding before and after each dimension."""
     strides = (stride,) * dims if isinstance(stride, int) else tuple(stride)
     if len(strides) != dims or min(strides) < 1:
@@ -127,7 +127,7 @@ def _geometry(op: str, dims: int, stride: Ints, padding: Padding) -> tuple[int, 
     return (*strides, *pads)
 
 
-def _require_fit(op: str, x: Tensor, weight: Tensor, groups: int) -> None:
+def require_fit(op: str, x: Tensor, weight: Tensor, groups: int) -> None:
     if groups < 1 or x.shape[1] != weight.shape[1] * groups:
         raise InvalidArgument(
             f"{op}: x is {list(x.shape)} and has {x.shape[1]} channels, but weight is "
@@ -153,15 +153,15 @@ def conv2d(
     `act="silu"` is applied to x first. The result is channels-last if x or the weight is, unless
     `channels_last` says otherwise. That layout saves a copy each way.
     """
-    _require_dims("conv2d", 4, "[N, C, H, W] or [K, C, R, S]", x=x, weight=weight)
-    _require_fit("conv2d", x, weight, groups)
+    require_dims("conv2d", 4, "[N, C, H, W] or [K, C, R, S]", x=x, weight=weight)
+    require_fit("conv2d", x, weight, groups)
     if channels_last is None:
         channels_last = is_channels_last(x) or is_channels_last(weight)
-    prologue = int(upsample), _activation("conv2d", act, {None: NO_ACTIVATION, "silu": SILU})
+    prologue = int(upsample), activation_code("conv2d", act, {None: NO_ACTIVATION, "silu": SILU})
     options = (
         code_of(compute_dtype(x, weight)),
         int(channels_last),
-        *_geometry("conv2d", 2, stride, padding),
+        *geometry("conv2d", 2, stride, padding),
         groups,
         *prologue,
     )
@@ -182,19 +182,27 @@ def conv3d(
 ) -> Tensor:
     """Over [N, C, T, H, W]. A causal 3x3x3 has a `padding` of (2, 0, 1, 1, 1, 1). A `residual` of
     the result's shape is added before that is rounded."""
-    _require_dims("conv3d", 5, "[N, C, T, H, W] or [K, C, D, R, S]", x=x, weight=weight)
+    require_dims("conv3d", 5, "[N, C, T, H, W] or [K, C, D, R, S]", x=x, weight=weight)
     if groups != 1:
         raise Unsupported(f"conv3d: groups is {groups}, but only 1 is implemented; use PyTorch's")
-    _require_fit("conv3d", x, weight, groups)
+    require_fit("conv3d", x, weight, groups)
     if channels_last is None:
         channels_last = is_channels_last(x) or is_channels_last(weight)
     options = (
         code_of(compute_dtype(x, weight)),
         int(channels_last),
-        *_geometry("conv3d", 3, stride, padding),
+        *geometry("conv3d", 3, stride, padding),
     )
     y: Tensor = conv3d_op((x, weight, bias, residual), options)[0]
     return y
+
+
+def require_groups(x: Tensor, groups: int) -> None:
+    if x.dim() < 2 or groups < 1 or x.shape[1] % groups:
+        raise InvalidArgument(
+            f"group_norm: x is {list(x.shape)} ([N, C, ...]), but groups = {groups} must divide "
+            "its channels"
+        )
 
 
 def group_norm(
@@ -209,12 +217,8 @@ def group_norm(
 ) -> Tensor:
     """Over [N, C, ...]. `act="silu"` is fused. The result keeps x's memory format, unless
     `channels_last` says otherwise."""
-    if x.dim() < 2 or groups < 1 or x.shape[1] % groups:
-        raise InvalidArgument(
-            f"group_norm: x is {list(x.shape)} ([N, C, ...]), but groups = {groups} must divide "
-            "its channels"
-        )
-    activation = _activation("group_norm", act, {None: NO_ACTIVATION, "silu": SILU})
+    require_groups(x, groups)
+    activation = activation_code("group_norm", act, {None: NO_ACTIVATION, "silu": SILU})
     image = (
         x
         if x.dim() == 4
@@ -259,8 +263,8 @@ def fused_norm(
             f"norm: x is {list(x.shape)}, but needs a last dimension that heads = {heads} divides"
         )
     cos, sin = rope or (None, None)
-    _require_constant("norm", "rope", cos)
-    _require_constant("norm", "rope", sin)
+    require_constant("norm", "rope", cos)
+    require_constant("norm", "rope", sin)
     if sum_dtype is None:
         sum_dtype = x.dtype if branch is None else torch.promote_types(x.dtype, branch.dtype)
         sum_dtype = sum_dtype if gate is None else torch.promote_types(sum_dtype, gate.dtype)
@@ -295,5 +299,5 @@ def glu(x: Tensor, act: str) -> Tensor:
             f"glu: x is {list(x.shape)}, but needs 1 to 6 dimensions, the last of an even size"
         )
     code_of(x.dtype)
-    y: Tensor = glu_op((x,), (_activation("glu", act, {"silu": SILU, "gelu": GELU}),))[0]
+    y: Tensor = glu_op((x,), (activation_code("glu", act, {"silu": SILU, "gelu": GELU}),))[0]
     return y

@@ -1,0 +1,127 @@
+"""A process's place in a job, and the handles of its groups."""
+
+import atexit
+import ctypes
+import logging
+import multiprocessing.util
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from halotile import _abi
+from halotile._abi import InvalidArgument, check, library
+
+log = logging.getLogger("halotile")
+
+
+def _encoded(text: str) -> bytes:
+    return text.replace("\0", " ").encode(errors="replace")
+
+
+def _tell(status: int, message: bytes, _: int) -> None:
+    """A failure too, since a rank that is computing would not hear of it for a while."""
+    log.log(
+        logging.ERROR if status else logging.WARNING,
+        "halotile: %s",
+        message.decode(errors="replace"),
+    )
+
+
+_LISTENER = _abi.Listener(_tell)
+
+
+def read_launcher() -> Any:
+    launcher = _abi.new("launcher")
+    check(library.ht_launcher_read(ctypes.byref(launcher)))
+    return launcher
+
+
+class Job:
+    """Holds the handles of all its groups, and gives them up together."""
+
+    def __init__(self, **fields: Any) -> None:
+        """The keywords are fields of ht_group_desc."""
+        encoded = {
+            name: _encoded(value) if isinstance(value, str) else value
+            for name, value in fields.items()
+        }
+        whole = ctypes.c_void_p()
+        desc = _abi.new("group_desc", listener=_LISTENER, **encoded)
+        check(library.ht_group_create(ctypes.byref(desc), ctypes.byref(whole)))
+        info = _abi.new("group_info")
+        check(library.ht_group_describe(whole, ctypes.byref(info)))
+        self.rank: int = info.rank
+        self.size: int = info.size
+        self.transports = tuple(
+            each.decode() for each in (info.cpu_transport, info.gpu_transport) if each
+        )
+        self.everyone = tuple(range(self.size))
+        self._handles = {self.everyone: whole}
+        self._process = os.getpid()
+        self._long_work: list[str] = []
+        self._place = ""
+        atexit.register(self._leave_at_exit)
+        # A child of multiprocessing ends without atexit.
+        multiprocessing.util.Finalize(None, self._leave_at_exit, exitpriority=0)
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._handles) and os.getpid() == self._process
+
+    def handle(self, ranks: tuple[int, ...]) -> ctypes.c_void_p:
+        if not self.is_open:
+            raise InvalidArgument(
+                "the group is closed, or belongs to the process that forked this one; call init()"
+            )
+        if ranks not in self._handles:
+            made, members = ctypes.c_void_p(), (ctypes.c_int32 * len(ranks))(*ranks)
+            whole = self._handles[self.everyone]
+            check(library.ht_group_subset(whole, members, len(ranks), ctypes.byref(made)))
+            self._handles[ranks] = made
+        return self._handles[ranks]
+
+    def mark_caller(self, skipped: Sequence[str]) -> None:
+        """Notes the nearest line outside those packages, as where this rank is."""
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in skipped:
+            frame = frame.f_back
+        place = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+        if place != self._place:
+            self._place = place
+            check(library.ht_group_mark(self.handle(self.everyone), _encoded(place)))
+
+    @contextmanager
+    def busy(self, work: str) -> Iterator[None]:
+        check(library.ht_group_busy(self.handle(self.everyone), _encoded(work)))
+        self._long_work.append(work)
+        try:
+            yield
+        finally:
+            self._long_work.pop()
+            outer = _encoded(self._long_work[-1]) if self._long_work else None
+            if self.is_open:
+                check(library.ht_group_busy(self.handle(self.everyone), outer))
+
+    def check(self) -> None:
+        check(library.ht_group_check(self.handle(self.everyone)))
+
+    def abort(self, reason: str) -> None:
+        check(library.ht_group_abort(self.handle(self.everyone), _encoded(reason)))
+
+    def history(self) -> str:
+        text, size = ctypes.create_string_buffer(1 << 16), ctypes.c_size_t()
+        whole = self.handle(self.everyone)
+        check(library.ht_group_history(whole, text, len(text), ctypes.byref(size)))
+        return text.raw[: size.value].decode(errors="replace")
+
+    def leave(self) -> None:
+        while self.is_open:
+            library.ht_group_destroy(self._handles.popitem()[1])
+
+    def _leave_at_exit(self) -> None:
+        error = getattr(sys, "last_value", None)  # an exception that nothing caught
+        if self.is_open and error is not None and not hasattr(sys, "ps1"):
+            self.abort(f"{type(error).__name__}: {error}")
+        self.leave()

@@ -1,0 +1,1 @@
+"""Communication between ranks: `ht.init()` and the torch.distributed backend."""

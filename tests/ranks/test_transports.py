@@ -1,0 +1,63 @@
+"""The C++ tests of collectives and sharded ops, a process a rank, through each transport."""
+
+import re
+
+import jobs
+import pytest
+from support import BUILD
+
+pytestmark = pytest.mark.slow
+
+COMM_TESTS = BUILD / "bin" / "comm_tests"
+# All that need nothing of the ranks but their group, and leave it working.
+PORTABLE = "Ranks/*:Sums.*:UnevenParts.*:Messages.*:Subsets.*:Halo.Refuses*"
+LARGE = ":LargeCollectives.Pass*"
+
+
+def run(transport, size, tests, variables=(), **options):
+    with jobs.job(transport, size, variables, **options) as job:
+        job.start_all([COMM_TESTS, f"--gtest_filter={tests}", "--gtest_brief=1"]).passes(900)
+        assert int(re.search(r"PASSED  \] (\d+)", job.said(0))[1]) > 0
+        return job.said(0)
+
+
+@pytest.mark.parametrize(
+    ("transport", "host_of"), [("gloo", [0, 1, 0, 2]), ("gloo-loopback", None)]
+)
+def test_m3_and_all_results_through_gloo(transport, host_of):
+    brief = {} if host_of else {"HALOTILE_TEST_BRIEF": 1}
+    assert "transports: gloo \n" in run(transport, 4, PORTABLE + LARGE, brief, host_of=host_of)
+
+
+def test_ranks_that_meet_at_an_address_on_one_host_share_memory():
+    assert "transports: shm \n" in run("shm", 3, "Sums.*", host_of=[0, 0, 0])
+
+
+def test_m3_and_all_results_through_nccl():
+    """Only a group of all four takes NCCL's own collectives."""
+    said = run("nccl", 4, PORTABLE + "-*/1", {"HALOTILE_TEST_BRIEF": 1}, simulator=["--seed=3"])
+    assert "transports: shm nccl" in said
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("seed", [0, 1])
+def test_all_results_through_nccl_at_full_length(seed):
+    run("nccl", 4, PORTABLE + LARGE, simulator=[f"--seed={seed}", "--exact"])
+
+
+def test_ranks_may_share_a_gpu():
+    run("nccl", 3, "Sums.*", {"LOCAL_RANK": 0})
+
+
+def test_nccl_adds_in_its_own_order_only_when_asked():
+    tests = "--gtest_filter=Inexact.*"
+    with jobs.job("nccl", 3, {"HALOTILE_TEST_INEXACT": 1}) as job:
+        assert "PASSED  ] 1 test" in job.start_all([COMM_TESTS, tests]).passes().said(0)
+
+
+def test_a_blocking_nccl_is_refused_on_all_ranks():
+    with jobs.job("nccl", 2) as job:
+        job.start(0, [BUILD / "bin" / "test_rank", 0, 1])
+        job.start(1, [BUILD / "bin" / "test_rank", 0, 1], NCCL_COMM_BLOCKING=1)
+        job.wait()
+        assert "rank 1 of 2 gave up: NCCL_COMM_BLOCKING is 1" in job.said(0)
