@@ -1,10 +1,11 @@
-"""Hosts on one machine: network namespaces, joined by a bridge in one more."""
+"""Hosts on one machine: network namespaces, with a cable between each two."""
 
 import os
 import shutil
 import subprocess
 from contextlib import contextmanager
 from functools import cache
+from itertools import combinations, permutations
 
 import pytest
 
@@ -20,16 +21,15 @@ def objection():
     if shutil.which("ip") is None:
         return "hosts need iproute2"
     try:
-        with _network(0):
+        with _network(2):
             return None
     except subprocess.CalledProcessError as error:
-        return f"this machine makes no network namespace or bridge: {error.stderr.decode()}"
+        return f"this machine makes no network namespace or veth: {error.stderr.decode()}"
 
 
 class Network:
     def __init__(self, count):
-        self.switch = f"halotile-{os.getpid()}-{id(self)}"
-        self.hosts = [f"{self.switch}-{index}" for index in range(count)]
+        self.hosts = [f"halotile-{os.getpid()}-{id(self)}-{index}" for index in range(count)]
 
     def address(self, host):
         return f"192.0.2.{host + 1}"
@@ -39,30 +39,31 @@ class Network:
         return ["ip", "netns", "exec", self.hosts[host]]
 
     def cut_off(self, host):
-        """Its packets vanish, and nobody is told."""
-        ip("-n", self.switch, "link", "set", f"port{host}", "nomaster")
-
-    def reconnect(self, host):
-        ip("-n", self.switch, "link", "set", f"port{host}", "master", "bridge", "up")
+        """Packets to it and from it go to a card that does not exist, and nobody is told."""
+        for near, far in permutations(range(len(self.hosts)), 2):
+            if host in (near, far):
+                entry = (self.address(far), "lladdr", "02:00:00:00:00:01", "dev", f"to{far}")
+                ip("-n", self.hosts[near], "neighbour", "replace", *entry)
 
 
 @contextmanager
 def _network(count):
     made = Network(count)
+    names = made.hosts
     try:
-        ip("netns", "add", made.switch)
-        ip("-n", made.switch, "link", "add", "name", "bridge", "up", "type", "bridge")
-        for index, host in enumerate(made.hosts):
-            ip("netns", "add", host)
-            ends = ("name", f"port{index}", "type", "veth", "peer", "name", "eth0", "netns", host)
-            ip("-n", made.switch, "link", "add", *ends)
-            made.reconnect(index)
-            ip("-n", host, "address", "add", f"{made.address(index)}/24", "dev", "eth0")
-            for link in ("lo", "eth0"):
-                ip("-n", host, "link", "set", link, "up")
+        for name in names:
+            ip("netns", "add", name)
+            ip("-n", name, "link", "set", "lo", "up")
+        for near, far in combinations(range(count), 2):
+            other_end = ("peer", "name", f"to{near}", "netns", names[far])
+            ip("-n", names[near], "link", "add", f"to{far}", "type", "veth", *other_end)
+        for near, far in permutations(range(count), 2):
+            ends = (made.address(near), "peer", made.address(far))
+            ip("-n", names[near], "address", "add", *ends, "dev", f"to{far}")
+            ip("-n", names[near], "link", "set", f"to{far}", "up")
         yield made
     finally:
-        for name in (made.switch, *made.hosts):
+        for name in names:
             subprocess.run(["ip", "netns", "delete", name], capture_output=True, check=False)
 
 
