@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from bench import evidence, kernels, patched, simulator, steps
+from bench import collectives, control, evidence, kernels, patched, simulator, steps
 from bench.processes import KEEP_FREED_MEMORY
 from bench.tables import print_header, print_row
 
@@ -18,6 +18,8 @@ PARTS = (
     "step",
     "patched",
     "kernels",
+    "collectives",
+    "control",
     "simulator",
     "evidence",
     "gpu-step",
@@ -45,6 +47,10 @@ def run_part(part: str, build: Path, rows: str, scratch: Path) -> None:
         patched.compare(build, "cpu")
     elif part == "kernels":
         kernels.compare_on_cpu(build, rows)
+    elif part == "collectives":
+        collectives.compare(build, scratch)
+    elif part == "control":
+        control.measure(build)
     elif part == "simulator":
         print_header("Simulator, million multiply-adds/s", "Default", "With --exact")
         for row in simulator.rows(build):

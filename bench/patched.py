@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench.processes import output_of
+from bench.processes import output_of, with_package
 from bench.tables import print_header, print_row
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -16,11 +16,8 @@ SIZES = {"cpu": ["--side=32"], "cuda": ["--side=64", "--batch=4", "--precision=b
 
 
 def print_model(build: Path, title: str, config: Path, *options: str) -> None:
-    settings = {
-        "HALOTILE_LIBRARY": str(build / "lib" / "libhalotile.so"),
-        "PYTHONPATH": ":".join([str(ROOT / "bindings" / "python"), *sys.path]),
-    }
-    said = output_of([sys.executable, "-m", "halotile.check", str(config), *options], settings)
+    command = [sys.executable, "-m", "halotile.check", str(config), *options]
+    said = output_of(command, with_package(build))
     times, kept = (line.split() for line in re.findall(r", (?:ms|MiB) +(.*)", said))
     print_row(title, *times[:3], *kept[:3])
 

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,15 @@ from pathlib import Path
 # Keeps freed memory in the process, which spares PyTorch the page faults that halotile's
 # preallocated outputs do not pay.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+
+
+def with_package(build: Path) -> dict[str, str]:
+    """The variables with which a command imports this build's halotile."""
+    package = Path(__file__).resolve().parent.parent / "bindings" / "python"
+    return {
+        "HALOTILE_LIBRARY": str(build / "lib" / "libhalotile.so"),
+        "PYTHONPATH": ":".join([str(package), *sys.path]),
+    }
 
 
 def resident_mib(pid: int) -> float:

@@ -18,21 +18,25 @@ PROGRAMS = [
     "runtime_tests",
     "comm_tests",
     "huge_tests",
+    "test_rank",
 ]
 SOURCES = ["bench/*.py", "bench/*.json", "bench/*.yaml", "examples/*", "tests/train/*.py"]
 SOURCES += ["tests/gpusim/simulator.py", "pyproject.toml", "LICENSE"]
 SOURCES += ["bindings/python/halotile/**/*.py", "tests/python/*.py", "tests/python/*.json"]
+SOURCES += ["bindings/python/halotile_backend/*.py", "tests/ranks/*.py"]
+SOURCES += ["tests/gpusim/test_nccl.py", "tests/gpusim/examples/nccl.cu"]
 PACKAGES = ("diffusers", "huggingface_hub", "safetensors", "PyYAML", "pytest")
 # Any Linux has these, in the versions that its driver and PyTorch need.
 SYSTEM_LIBRARIES = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so")
 
 
 def add_binaries(build: Path, kit: Path) -> None:
-    for folder in ("bin", "lib"):
+    for folder in ("bin", "lib", "gpusim/examples"):
         (kit / "build" / folder).mkdir(parents=True)
     for name in [
         "lib/libhalotile_cuda.so",
         "lib/librange_printer.so",
+        "gpusim/examples/nccl",
         *(f"bin/{program}" for program in PROGRAMS),
     ]:
         shutil.copy(build / name, kit / "build" / name)

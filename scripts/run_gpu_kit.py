@@ -28,6 +28,7 @@ if library.ht_allocate(first_gpu, ctypes.c_size_t(1), ctypes.byref(memory)):
 PYTORCH_TESTS = [
     f"tests/python/test_{each}.py" for each in ("adapter", "models", "ops", "patching")
 ]
+PYTORCH_RANK_TESTS = ["tests/python/test_group.py", "tests/python/test_backend.py"]
 BRIEF = ["env", "HALOTILE_TEST_BRIEF=1"]
 
 
@@ -60,28 +61,23 @@ def sanitizer(tool: str, seconds: int, tests: str) -> Step:
 def steps() -> list[Step]:
     bench = [sys.executable, "-m", "bench.compare", "--only"]
     pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider"]
+    through_pytorch = ["env", "HALOTILE_TEST_DEVICE=cuda", *pytest, "-m", "not slow and not full"]
+    on_nccl = [*pytest, "-m", "not full", "-k", "(nccl or gpu) and not hosts"]
     without_pytorch = "PyTorch's CUDA build needs a real GPU" if IS_REHEARSAL else ""
     return [
         Step("Self-check", 20, ["build/bin/halotile", "doctor"]),
         Step("Kernel tests", 80, [*(BRIEF if IS_REHEARSAL else []), *gtest("kernels")]),
         Step("Kernels beside PyTorch", 190, [*bench, "gpu-kernels"]),
-        Step(
-            "PyTorch tests",
-            90,
-            [
-                "env",
-                "HALOTILE_TEST_DEVICE=cuda",
-                *pytest,
-                "-m",
-                "not slow and not full",
-                *PYTORCH_TESTS,
-            ],
-            without_pytorch,
-        ),
+        Step("PyTorch tests", 90, [*through_pytorch, *PYTORCH_TESTS], without_pytorch),
+        Step("NCCL: results", 90, [*on_nccl, "tests/ranks/test_transports.py"]),
+        Step("NCCL: faults", 120, [*on_nccl, "tests/ranks/test_harm.py"]),
         Step("Patched models beside PyTorch", 90, [*bench, "gpu-patched"], without_pytorch),
         Step("Stream tests", 10, gtest("runtime")),
         Step("Group tests", 10, gtest("comm")),
         Step("Trainer tests", 60, [*pytest, "tests/train/test_cuda.py"]),
+        Step("NCCL: the trainer", 30, [*on_nccl, "tests/ranks/test_trainer.py"]),
+        Step("NCCL: from PyTorch", 120, [*through_pytorch, *PYTORCH_RANK_TESTS], without_pytorch),
+        Step("NCCL: as its double behaves", 60, [*pytest, "tests/gpusim/test_nccl.py"]),
         Step("Tuning tests", 60, [*pytest, "tests/train/test_tune.py"]),
         Step("A training step beside PyTorch", 60, [*bench, "gpu-step"]),
         sanitizer("memcheck", 40, "*.Tiles*:*.Match*Fp64"),

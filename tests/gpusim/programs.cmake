@@ -36,6 +36,9 @@ add_cuda_program(gpusim_programs probes/runtime 90a -gencode arch=compute_90a,co
 add_cuda_programs(examples 80 ampere host sizes)
 add_cuda_programs(examples 90a hopper)
 add_cuda_program(gpusim_programs examples/host.per_thread 80 --default-stream per-thread)
+if(NCCL_INCLUDE_DIR)
+  add_cuda_program(gpusim_programs examples/nccl 80 -I ${NCCL_INCLUDE_DIR})
+endif()
 
 add_cuda_programs(studies/sm80 80 attention_forward attention_backward conv_forward)
 add_cuda_programs(studies/norms 80 group_norm layer_norm depthwise)

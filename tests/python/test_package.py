@@ -124,6 +124,12 @@ def test_pip_installs_a_typed_package_with_the_libraries_inside(tmp_path):
     )
     done = python("-c", use, env={"PYTHONPATH": str(tmp_path)}, cwd=tmp_path)
     assert done.stdout == "4\n", done.stderr
+    one_word = (
+        "import torch.distributed as d; "
+        "d.init_process_group('halotile', store=d.HashStore(), rank=0, world_size=1); d.barrier()"
+    )
+    done = python("-c", one_word, env={"PYTHONPATH": str(tmp_path)}, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
 
 
 def run_check(monkeypatch, *arguments):

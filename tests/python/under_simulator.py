@@ -1,13 +1,15 @@
-"""Runs device arrays, or whole patched models, on the simulated GPU. Prints each name that
-passes."""
+"""Runs device arrays, a group's calls or whole patched models on the simulated GPU. Prints each
+name that passes."""
 
 import sys
+from contextlib import suppress
 
 import apart  # noqa: F401
+import group_cases
 import numpy as np
+import pytest
 import torch
 from devices import DeviceArray, Simulated
-from zoo import SIDES, build, inputs_of
 
 import halotile
 import halotile.torch as ht
@@ -32,7 +34,22 @@ def check_arrays():
     assert on_gpu["y"].asked_for_stream == own.cuda_stream > 2
 
 
+def check_group():
+    group = ht.init()
+    assert "nccl" in repr(group)
+    for case in group_cases.ALL:
+        case(group)
+    ones = torch.ones(5)
+    with suppress(halotile.RankMismatch):  # if it is known before the call is queued
+        group.all_reduce(ones, "max" if group.rank else "sum")
+        assert ones.isnan().all()
+    with pytest.raises(halotile.RankMismatch, match=r"all_reduce \(max\) of 5 fp32 on a GPU"):
+        group.barrier()
+
+
 def check_model(name):
+    from zoo import SIDES, build, inputs_of  # which takes seconds
+
     model = build(name)
     inputs = inputs_of(
         name, model, batch=1, side=16 if name in SIDES else 8 if "unet" in name else 4
@@ -48,5 +65,6 @@ def check_model(name):
 torch._C._cuda_getCurrentRawStream = lambda index: 0
 _adapter.current = Simulated()
 for each in sys.argv[1:]:
-    check_arrays() if each == "arrays" else check_model(each)
+    checks = {"arrays": check_arrays, "group": check_group}
+    checks[each]() if each in checks else check_model(each)
     print(each)

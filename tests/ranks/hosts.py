@@ -1,5 +1,6 @@
 """Hosts on one machine: network namespaces, with a cable between each two."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -65,6 +66,12 @@ def _network(count):
     finally:
         for name in names:
             subprocess.run(["ip", "netns", "delete", name], capture_output=True, check=False)
+
+
+def enter(host):
+    """Moves this thread, and those that it starts, to one of a network's hosts."""
+    with open(f"/run/netns/{host}") as namespace:
+        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
 
 
 def network(count):

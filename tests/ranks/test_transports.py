@@ -1,10 +1,11 @@
 """The C++ tests of collectives and sharded ops, a process a rank, through each transport."""
 
 import re
+import sys
 
 import jobs
 import pytest
-from support import BUILD
+from support import BUILD, ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -61,3 +62,26 @@ def test_a_blocking_nccl_is_refused_on_all_ranks():
         job.start(1, [BUILD / "bin" / "test_rank", 0, 1], NCCL_COMM_BLOCKING=1)
         job.wait()
         assert "rank 1 of 2 gave up: NCCL_COMM_BLOCKING is 1" in job.said(0)
+
+
+CONTEXTS = """
+import ctypes, os, halotile
+from halotile._membership import Job, library
+rank, flags, is_active = int(os.environ["RANK"]), ctypes.c_uint(), ctypes.c_int()
+job = Job(rank=rank, size=2, name=os.environ["HALOTILE_TOKEN"], device=(2, rank))
+stream = halotile.Stream(rank)
+assert library.ht_barrier(job.handle(job.everyone), stream.handle) == 0
+stream.sync()
+job.leave()
+for gpu in (0, 1):
+    ask = ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxGetState
+    assert ask(gpu, ctypes.byref(flags), ctypes.byref(is_active)) == 0
+    assert is_active.value == (gpu == rank)
+"""
+
+
+@pytest.mark.skipif(jobs.HAS_GPU or BUILD.name == "asan", reason="it needs two simulated GPUs")
+def test_a_rank_makes_no_context_on_another_card():
+    library = {"HALOTILE_LIBRARY": BUILD / "lib/libhalotile.so"}
+    with jobs.job("nccl", 2, library | {"PYTHONPATH": ROOT / "bindings/python"}) as job:
+        job.start_all([sys.executable, "-c", CONTEXTS]).passes()
