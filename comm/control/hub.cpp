@@ -106,6 +106,7 @@ bool Hub::is_done_with(Connection& stranger) try {
   } else {
     const std::string host(hello->text()), settings(hello->text());
     seat(rank, std::move(stranger), host, settings);
+    hear(rank);  // whatever came with the hello, which no poll would announce
   }
   return true;
 } catch (const Garbled&) {

@@ -155,7 +155,7 @@ def make_wrong_calls():
         (ValueError, "overlap", lambda: group.all_reduce([x, x[1:]])),
         (ValueError, "dim is 1, but the tensor is", lambda: group.all_gather(x, 1)),
         (ValueError, "for each of 2 ranks", lambda: group.all_gather(x, sizes=[4])),
-        (ValueError, "has 4 along dimension 0", lambda: group.all_gather(x, sizes=[3, 3])),
+        (ValueError, "has 4 along dim 0", lambda: group.all_gather(x, sizes=[3, 3])),
         (ValueError, "must add up to 4", lambda: group.reduce_scatter(x, sizes=[3, 3])),
         (ValueError, "root is 2, but must be from 0 to 1", lambda: group.broadcast(x, 2)),
         (ValueError, "which is this one", lambda: group.send(x, group.rank)),

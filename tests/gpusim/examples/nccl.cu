@@ -26,6 +26,7 @@ int rank, size;
 struct Shared {
   ncclUniqueId id;
   std::atomic<int> arrivals;
+  std::atomic<bool> has_returned;
 } * shared;
 
 bool within(double seconds, const std::function<bool()>& is_done) {
@@ -159,13 +160,11 @@ void while_a_kernel_waits(bool blocks, void (*action)(float* spare)) {
     comm.group([&] { comm.sum(data); });
     meet();
     action(spare);
-    meet();
+    shared->has_returned = true;
   } else {
     meet();
-    EXPECT(within(blocks ? kHang : kPatience, [] { return shared->arrivals % 2 == 1; }) != blocks);
+    EXPECT(within(blocks ? kHang : kPatience, [] { return shared->has_returned.load(); }) != blocks);
     comm.group([&] { comm.sum(data); });
-    EXPECT(finishes(comm.stream));
-    meet();
   }
   EXPECT(finishes(comm.stream));
 }

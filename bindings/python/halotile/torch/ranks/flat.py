@@ -40,7 +40,7 @@ def require_ordinary(tensors: Sequence[Tensor]) -> torch.device:
             raise TypeError(f"a {type(tensor).__name__} is given, but a tensor is needed")
         if tensor.dtype not in ALL_CODES:
             raise Unsupported(
-                f"a tensor is {tensor.dtype}, which cannot be sent; view it as real numbers or bytes"
+                f"a tensor is {tensor.dtype}, which cannot be sent; view it as reals or bytes"
             )
         if tensor.layout != torch.strided or (tensor.data_ptr() == 0 and tensor.numel() > 0):
             raise Unsupported(
@@ -48,7 +48,7 @@ def require_ordinary(tensors: Sequence[Tensor]) -> torch.device:
             )
         if tensor.device != tensors[0].device:
             raise InvalidArgument(
-                f"the tensors are on {tensors[0].device} and {tensor.device}; put them on one device"
+                f"the tensors are on {tensors[0].device} and {tensor.device}; move them to one"
             )
     return tensors[0].device if tensors else torch.device("cpu")
 

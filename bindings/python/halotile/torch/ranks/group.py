@@ -72,7 +72,7 @@ class Group:
         for length in lengths:
             if length != sizes[self.rank]:
                 raise InvalidArgument(
-                    f"sizes is {list(sizes)}, but rank {self.rank} has {length} along dimension {dim}"
+                    f"sizes is {list(sizes)}, but rank {self.rank} has {length} along dim {dim}"
                 )
         return [list(sizes)] * len(parts)
 
@@ -121,8 +121,8 @@ class Group:
         return tensor
 
     def all_to_all(self, tensor: Tensor, sizes: Counts = None) -> Tensor:
-        """Cuts dimension 0 by this rank's own `sizes`, by default `even_sizes`, and sends piece r to
-        rank r. Returns the pieces that arrive, in rank order."""
+        """Cuts dimension 0 by this rank's own `sizes`, by default `even_sizes`, and sends piece r
+        to rank r. Returns the pieces that arrive, in rank order."""
         require_ordinary([tensor])
         self.flat.require_counts(sizes)
         sent = sizes or self.even_sizes(_length(tensor, 0))
@@ -183,7 +183,7 @@ class Group:
         sizes: Counts = None,
     ) -> Tensor:
         """`ht.conv2d` of an image that is cut along H. Output row p is on the rank that has input
-        row p * stride. Here and in `group_norm`, every rank gets the parameters' whole gradients."""
+        row p * stride. Here and in `group_norm`, all ranks get the parameters' whole gradients."""
         functional.require_dims("conv2d", 4, "[N, C, H, W] or [K, C, R, S]", x=x, weight=weight)
         functional.require_fit("conv2d", x, weight, groups)
         names = ("stride_h", "stride_w", "pad_top", "pad_bottom", "pad_left", "pad_right")
