@@ -33,7 +33,7 @@ class Network:
         self.hosts = [f"halotile-{os.getpid()}-{id(self)}-{index}" for index in range(count)]
 
     def address(self, host):
-        return f"192.0.2.{host + 1}"
+        return f"198.51.100.{host + 1}"
 
     def on(self, host):
         """What to put before a command."""
