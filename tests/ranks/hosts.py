@@ -55,6 +55,8 @@ def _network(count):
         for name in names:
             ip("netns", "add", name)
             ip("-n", name, "link", "set", "lo", "up")
+        if count == 1:  # it has no cable to hold its address
+            ip("-n", names[0], "address", "add", made.address(0), "dev", "lo")
         for near, far in combinations(range(count), 2):
             other_end = ("peer", "name", f"to{near}", "netns", names[far])
             ip("-n", names[near], "link", "add", f"to{far}", "type", "veth", *other_end)
