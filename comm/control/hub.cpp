@@ -70,6 +70,9 @@ void Hub::listen_for_a_tick() {
   // poll refuses more entries than the process may open files, even empty ones.
   std::vector<pollfd> open = awaited;
   std::erase_if(open, [](const pollfd& each) { return each.fd < 0; });
+  // A poll's cost grows with the ranks, so a large job lets reports gather between two.
+  constexpr std::chrono::microseconds kPausePerRank(10);
+  std::this_thread::sleep_for(terms_.size * kPausePerRank);
   poll(open.data(), open.size(), kTick.count());
 
   auto result = open.begin();

@@ -17,6 +17,7 @@ from forks import run_ranks
 from group_cases import DEVICE, draw, exactly
 from support import PATIENCE
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 import halotile
@@ -107,6 +108,22 @@ def test_it_starts_again_after_it_is_destroyed():
     run_ranks(2, start_twice)
 
 
+def drop_outputs():
+    start()
+    for async_op in (False, True):
+        output = draw(2)
+        memory = StorageWeakRef(output.untyped_storage())
+        if work := dist.all_gather_into_tensor(output, draw(1), async_op=async_op):
+            work.wait()
+        del output, work
+        dist.barrier()
+        assert memory.expired()
+
+
+def test_it_lets_go_of_outputs():
+    run_ranks(2, drop_outputs)
+
+
 def wrap(model, wrapper):
     if wrapper == "ddp":
         return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.001)
@@ -186,7 +203,7 @@ dist.init_process_group("halotile")
 x = torch.ones(1)
 dist.all_reduce(x)
 dist.destroy_process_group()
-print(ht.init().all_reduce(x).item(), end=";")
+print(f"{ht.init().all_reduce(x).item()};", end="")
 """
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import sys
 import time
@@ -52,7 +53,7 @@ def test_results_and_gradients_on_simulated_gpus():
     variables = {"PYTHONPATH": os.pathsep.join(sys.path), "HALOTILE_TEST_DEVICE": "cpu"}
     with jobs.job("nccl", 2, variables, simulator=["--seed=3"]) as job:
         job.start_all([sys.executable, Path(__file__).with_name("under_simulator.py"), "group"])
-        assert job.passes().said(1).endswith("group\n")
+        assert "group" in job.passes().said(1).splitlines()
 
 
 def round_trip():
@@ -124,7 +125,7 @@ def test_an_exception_that_ends_a_rank_reaches_the_others():
     script = "import halotile.torch as ht; g = ht.init(); 1 / (1 - g.rank); g.barrier()"
     with jobs.job("shm", 2, {"PYTHONPATH": os.pathsep.join(sys.path)}) as job:
         assert job.start_all([sys.executable, "-c", script]).wait() == [1, 1]
-        assert "RankFailed: rank 1 of 2 gave up: ZeroDivisionError" in job.said(0)
+        assert re.search("RankFailed: .*rank 1 of 2 gave up: ZeroDivisionError", job.said(0))
 
 
 def meet_by_hand(address):

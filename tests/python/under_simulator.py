@@ -36,6 +36,7 @@ def check_arrays():
 
 def check_group():
     group = ht.init()
+    torch.manual_seed(0)
     assert "nccl" in repr(group)
     for case in group_cases.ALL:
         case(group)

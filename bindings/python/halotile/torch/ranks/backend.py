@@ -137,12 +137,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._flat
 
     def _keep(self, work: Work) -> Work:
-        """PyTorch 2.4 may hold only the C++ half of a Work, which cannot wait by itself."""
-        recent = 16
-        older = [
-            each for each in self._works[:-recent] if not (each.is_awaited or each.is_completed())
-        ]
-        self._works = [*older, *self._works[-recent:], work]
+        """PyTorch 2.4 may hold only the C++ half of a Work, which cannot wait by itself. One that
+        was waited for must go, since it holds its outputs."""
+        recent, works = 16, [each for each in self._works if not each.is_awaited]
+        older = [each for each in works[:-recent] if not each.is_completed()]
+        self._works = [*older, *works[-recent:], work]
         return work
 
     def _work(self, pending: Pending, outputs: Sequence[Tensor]) -> Work:
