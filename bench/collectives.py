@@ -31,7 +31,7 @@ def checked_call(op: str, size: int, group: Any) -> Callable[[], object]:
     ramp, rank = (torch.arange(size // 4, dtype=torch.int32) % 251).float(), dist.get_rank()
     whole, part = ramp * (rank + 1), ramp.chunk(RANKS)[rank].clone()
     total = ramp * sum(range(1, RANKS + 1))
-    call, found, wanted = {
+    calls: dict[str, tuple[Callable[[], object], torch.Tensor, torch.Tensor]] = {
         "all_reduce": (lambda: dist.all_reduce(whole, group=group), whole, total),
         "all_gather": (lambda: dist.all_gather_into_tensor(whole, part, group), whole, ramp),
         "reduce_scatter": (
@@ -39,7 +39,8 @@ def checked_call(op: str, size: int, group: Any) -> Callable[[], object]:
             part,
             total.chunk(RANKS)[rank],
         ),
-    }[op]
+    }
+    call, found, wanted = calls[op]
     call()
     if not torch.equal(found, wanted):
         raise SystemExit(f"{op} of {size} bytes gives a wrong result")

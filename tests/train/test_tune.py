@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import jobs
 import pytest
 from simulator import GPUSIM
 from support import BUILD, ROOT, TINY_MODEL, halotile
@@ -93,6 +94,26 @@ def test_python_loads_the_file_too(tuned, tmp_path):
     assert open_stream(tuned.folder / "tuning") == ""
     (tmp_path / "cut").write_text((tuned.folder / "tuning").read_text()[:-30])
     assert re.search("cannot use .*cut.*damaged", open_stream(tmp_path / "cut"))
+
+
+JOIN = """
+import apart, torch, devices, halotile.torch as ht
+torch._C._cuda_getCurrentRawStream = lambda index: 0
+ht._adapter.current = devices.Simulated()
+ht.init()
+"""
+
+
+def test_python_ranks_with_different_choices_are_refused(tuned):
+    settings = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    settings["HALOTILE_LIBRARY"] = BUILD / "lib" / "libhalotile.so"
+    with jobs.job("nccl", 2, settings) as job:
+        job.under = ON_HOPPER
+        job.start(0, [sys.executable, "-c", JOIN])
+        job.start(1, [sys.executable, "-c", JOIN], HALOTILE_TUNING=tuned.folder / "tuning")
+        assert job.wait() == [1, 1]
+        for rank in (0, 1):
+            assert "rank 1 has 'HALOTILE_TUNING's choices" in job.said(rank), job.report()
 
 
 def test_a_log_of_any_program_is_tuned(tmp_path):

@@ -163,7 +163,8 @@ void while_a_kernel_waits(bool blocks, void (*action)(float* spare)) {
     shared->has_returned = true;
   } else {
     meet();
-    EXPECT(within(blocks ? kHang : kPatience, [] { return shared->has_returned.load(); }) != blocks);
+    EXPECT(within(blocks ? kHang : kPatience, [] { return shared->has_returned.load(); }) !=
+           blocks);
     comm.group([&] { comm.sum(data); });
   }
   EXPECT(finishes(comm.stream));

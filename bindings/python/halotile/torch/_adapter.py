@@ -114,9 +114,10 @@ class Adapter(threading.local):
             torch.cuda.set_device(device)
         return device
 
-    def finished_future(self, event: Event, result: object, device: torch.device) -> Any:
-        """For a GPU's work. Whoever uses the future waits for the stream that completed it, which
-        must not be the one that computes."""
+    def finished_future(self, event: Event | None, result: object, device: torch.device) -> Any:
+        """For a GPU's work: the event's, or else the current stream's. Whoever uses the future
+        waits for the stream that completed it, which must not be the one that computes."""
+        event = event or Event(self.stream(device))
         future = torch.futures.Future(devices=[device])
         with torch.cuda.stream(torch.cuda.Stream(device)):
             event.precede(self.stream(device))

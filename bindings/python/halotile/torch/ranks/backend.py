@@ -104,7 +104,7 @@ class Outbox:
         if self._open and self._open[0] is not flat:
             self.flush()
         batch = self._open = self._open or (flat, [], [], [])
-        batch[2 if receives else 1].append((_sendable(tensor), peer))
+        (batch[2] if receives else batch[1]).append((_sendable(tensor), peer))
 
         def pending() -> Pending:
             if not batch[3]:

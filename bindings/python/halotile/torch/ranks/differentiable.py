@@ -18,7 +18,7 @@ Sizes = Sequence[Sequence[int]]  # for each tensor, each rank's length
 class _Linear(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, forward: Map, transpose: Map, *tensors: Tensor) -> Any:
-        ctx.maps = transpose, forward
+        ctx.map, ctx.transpose = forward, transpose
         outputs = tuple(forward(tensors))
         ctx.mark_dirty(*[each for each in outputs if any(each is given for given in tensors)])
         ctx.mark_non_differentiable(*[each for each in outputs if not each.is_floating_point()])
@@ -27,7 +27,7 @@ class _Linear(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> Any:
         # A map may work in place.
-        gradients = linear(*ctx.maps, [each.clone() for each in upstream])
+        gradients = linear(ctx.transpose, ctx.map, [each.clone() for each in upstream])
         wanted = zip(gradients, ctx.needs_input_grad[2:], strict=True)
         return None, None, *[each if needed else None for each, needed in wanted]
 

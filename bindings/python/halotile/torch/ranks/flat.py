@@ -106,7 +106,7 @@ class Flat:
             lengths = [ctypes.pointer(ctypes.c_int64(each.numel())) for each in dense]
             tensors = (_abi.Tensor * len(dense))(
                 *[
-                    (address, stream.device, 1, ALL_CODES[each.dtype], length)
+                    _abi.Tensor(address, stream.device, 1, ALL_CODES[each.dtype], length)
                     for each, address, length in zip(dense, addresses, lengths, strict=True)
                 ]
             )
@@ -130,7 +130,7 @@ class Flat:
             self.require_counts(counts)
         return (_abi.Split * len(splits))(
             *[
-                (ctypes.pointer(whole), ctypes.pointer(part), int64s(counts))
+                _abi.Split(ctypes.pointer(whole), ctypes.pointer(part), int64s(counts))
                 for whole, part, (_, _, counts) in zip(wholes, parts, splits, strict=True)
             ]
         )
@@ -212,7 +212,10 @@ class Flat:
 
         def call(group: Any, at: Any, stream: Any) -> int:
             messages = (_abi.Message * len(peers))(
-                *[(ctypes.pointer(at[i]), peer, i >= len(sends)) for i, peer in enumerate(peers)]
+                *[
+                    _abi.Message(ctypes.pointer(at[i]), peer, i >= len(sends))
+                    for i, peer in enumerate(peers)
+                ]
             )
             return int(library.ht_send_receive(group, messages, len(peers), stream))
 

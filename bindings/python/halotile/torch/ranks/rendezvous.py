@@ -57,7 +57,7 @@ def find_place(store: Any, rank: int, size: int, seconds: float) -> dict[str, st
         store, [f"{prefix}place"], seconds + 5
     ):
         raise Timeout(f"rank 0 did not open the group in the {seconds:g} s that rank {rank} waited")
-    place = json.loads(store.get(f"{prefix}place"))
-    if "error" in place:
-        raise Timeout(place["error"])
-    return place
+    found: dict[str, str] = json.loads(store.get(f"{prefix}place"))
+    if "error" in found:
+        raise Timeout(found["error"])
+    return found
