@@ -24,12 +24,10 @@ ht_status ht_group_create(const ht_group_desc* desc, ht_group** group) {
   });
 }
 
-ht_status ht_group_subset(const ht_group* parent, const int32_t* ranks, int32_t count,
-                          ht_group** group) {
+ht_status ht_group_subset(const ht_group* parent, const ht_subset_desc* desc, ht_group** group) {
   return guard(__func__, [&] {
     ht_group*& result = required(group, "group");
-    ht::require_range("count", count, 1, required(parent, "parent").size());
-    result = new ht_group(*parent, {&required(ranks, "ranks"), static_cast<size_t>(count)});
+    result = new ht_group(required(parent, "parent"), ht::read_struct(desc, "desc"));
   });
 }
 

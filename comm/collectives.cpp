@@ -246,7 +246,8 @@ void send_receive(const Group& group, std::span<const ht_message> messages, Stre
   std::vector<Meeting> meetings;
   meetings.reserve(labels.size());
   for (const auto& [pair, label] : labels)
-    meetings.push_back({std::make_shared<Party>(pair), {label}});
+    meetings.push_back(
+        {std::make_shared<Party>(pair, group.party().name, group.party().late_seconds), {label}});
   group.enqueue(stream, std::move(meetings), std::move(outputs), [traffic](Channel& channel) {
     for (const auto& [peer, bytes] : traffic.sends) channel.send(peer, bytes);
     for (const auto& [peer, bytes] : traffic.receives) channel.receive(peer, bytes);

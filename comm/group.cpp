@@ -12,9 +12,15 @@ Group::Group(const ht_group_desc& desc) : job_(std::make_shared<Job>(desc)), ran
   party_ = std::make_shared<Party>(std::move(everyone));
 }
 
-Group::Group(const Group& parent, std::span<const int32_t> ranks) : job_(parent.job_), rank_(-1) {
+Group::Group(const Group& parent, const ht_subset_desc& desc) : job_(parent.job_), rank_(-1) {
+  require_range("count", desc.count, 1, parent.size());
+  if (desc.ranks == nullptr) refuse("ranks is null, but it is required");
+  const std::string own_name = desc.name != nullptr ? desc.name : parent.party().name;
+  require_range("the length of name", std::ssize(own_name), 0, kMaxGroupName);
+  if (!(desc.late_seconds >= 0))
+    refuse("late_seconds is ", desc.late_seconds, ", but must be positive, or 0 for the default");
   std::vector<int64_t> members;
-  for (const int32_t rank : ranks) {
+  for (const int32_t rank : std::span(desc.ranks, desc.count)) {
     const std::string name = concat("ranks[", members.size(), "]");
     require_range(name, rank, 0, parent.size() - 1);
     if (std::ranges::count(members, parent.job_rank(rank)) > 0)
@@ -25,7 +31,9 @@ Group::Group(const Group& parent, std::span<const int32_t> ranks) : job_(parent.
   if (rank_ < 0)
     refuse("ranks leaves out the caller, rank ", parent.rank(),
            "; only its own ranks make a group");
-  party_ = std::make_shared<Party>(std::move(members));
+  party_ = std::make_shared<Party>(
+      std::move(members), own_name,
+      desc.late_seconds > 0 ? desc.late_seconds : parent.party().late_seconds);
 }
 
 void Group::check_usable(const Stream& stream) const {
@@ -48,7 +56,7 @@ Marker Group::enqueue(Stream& stream, std::vector<Meeting> meetings, std::vector
       meeting.signature.digest = add_to_digest(meeting.signature.digest, digest_of(label));
       label.replace(kMaxPhrase, std::string::npos, "...");
     }
-    if (stream.is_gpu()) label += " on a GPU";
+    if (stream.is_gpu()) label += kOnGpu;
   }
   return job_->enqueue(stream,
                        {party_, rank_, std::move(meetings), std::move(outputs), std::move(body)});

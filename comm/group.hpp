@@ -11,11 +11,12 @@ class Job;
 class Group {
  public:
   explicit Group(const ht_group_desc& desc);
-  Group(const Group& parent, std::span<const int32_t> ranks);
+  Group(const Group& parent, const ht_subset_desc& desc);
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(party_->ranks.size()); }
   int64_t job_rank(int rank) const { return party_->ranks[rank]; }
+  const Party& party() const { return *party_; }
   Job& job() const { return *job_; }
 
   // Throws what enqueue would, for callers that queue other work first.

@@ -1,6 +1,7 @@
 #include "comm/job.hpp"
 
 #include <dlfcn.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "comm/transport/shm_transport.hpp"
@@ -22,6 +23,15 @@ MakeGloo* load_gloo(std::string& problem) {
   MakeGloo* make = entry != nullptr ? entry(HT_VERSION) : nullptr;
   if (make == nullptr) problem = path + " is not from halotile " HT_VERSION "; install it again";
   return make;
+}
+
+// The hub, Gloo and NCCL each have a connection or two for every rank.
+void allow_open_files(int ranks) {
+  constexpr rlim_t kUsual = 1024, kEach = 4;
+  rlimit files{};
+  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
+  files.rlim_cur = std::clamp(kUsual + kEach * ranks, files.rlim_cur, files.rlim_max);
+  setrlimit(RLIMIT_NOFILE, &files);
 }
 
 // Streams may hold it, and ask it for the failure, after the job has gone.
@@ -59,6 +69,7 @@ Job::Job(const ht_group_desc& desc)
     : terms_(desc), is_inexact_(desc.inexact != 0), device_(resolve_device(desc.device)) {
   Allocator({HT_DEVICE_CPU, 0}, desc.allocator);  // refuses a bad one before others count on us
   if (size() == 1) return;
+  allow_open_files(size());
   member_ = std::make_unique<Member>(terms_, journal_, *failure_);
   try {
     member_->wait_for_everyone();

@@ -6,7 +6,11 @@
 
 namespace ht {
 
-Party::Party(std::vector<int64_t> job_ranks) : ranks(std::move(job_ranks)), id(ranks.size()) {
+Party::Party(std::vector<int64_t> job_ranks, std::string group_name, double limit)
+    : ranks(std::move(job_ranks)),
+      name(std::move(group_name)),
+      late_seconds(limit),
+      id(digest_of(name)) {
   for (const int64_t rank : ranks) id = add_to_digest(id, rank);
 }
 
@@ -22,7 +26,8 @@ std::string name_ranks(std::vector<int64_t> ranks) {
 
 std::string name_meeting(const Party& party, uint64_t number, int job_size) {
   return concat("collective ", number,
-                std::ssize(party.ranks) == job_size ? "" : " of " + name_ranks(party.ranks));
+                std::ssize(party.ranks) == job_size ? "" : " of " + name_ranks(party.ranks),
+                party.name.empty() ? "" : concat(" in the group '", party.name, "'"));
 }
 
 std::string describe(const Call& call, int job_size) {

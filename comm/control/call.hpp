@@ -11,11 +11,15 @@ namespace ht {
 
 // Of a label, a place or a description of work.
 constexpr size_t kMaxPhrase = 200;
+// Ends the label of a call that is on one.
+constexpr std::string_view kOnGpu = " on a GPU";
 
 // Ranks that call together: a group, or the two ends of a message.
 struct Party {
-  explicit Party(std::vector<int64_t> job_ranks);
+  explicit Party(std::vector<int64_t> job_ranks, std::string group_name = "", double limit = 0);
   std::vector<int64_t> ranks;
+  std::string name;     // which tells it from others of the same ranks
+  double late_seconds;  // 0 for the job's
   uint64_t id;
 };
 

@@ -65,7 +65,7 @@ uint64_t Reader::word() {
 
 double Reader::seconds() {
   const auto value = std::bit_cast<double>(word());
-  if (!(value > 0)) throw Garbled();
+  if (!(value >= 0)) throw Garbled();
   return value;
 }
 

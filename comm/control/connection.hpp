@@ -21,7 +21,7 @@ enum class Topic : uint8_t {
   admitted,   // heartbeat limit, join limit
   welcome,    // whether all share a host; the number by which other hosts reach this rank
   beat,       // from a rank: calls finished, long work, place. From the hub: nothing
-  party,      // the ranks of a group or pair, before the first call in it
+  party,      // the ranks, name and late limit of a group or pair, before the first call in it
   call,       // one that the rank has started
   trade,      // texts: one for all ranks or one for each, and back, one from each
   warning,    // text

@@ -36,6 +36,7 @@ Hub::Hub(const Terms& terms, Socket to_rank_zero)
       listener_(terms.endpoint.listen()),
       ledger_(terms.size, terms.limits),
       joining_(terms.limits.join),
+      trading_(terms.limits.join),
       lingering_(terms.limits.late),
       until_review_(std::chrono::duration<double>(kTick).count() / 2),
       until_beat_(beat_interval(terms.limits.heartbeat)) {
@@ -207,13 +208,26 @@ void Hub::complete_trade() {
     seats_[to].connection.post(Letter(Topic::trade).texts(texts));
   }
   for (Seat& seat : seats_) seat.offer.reset();
+  trading_.renew();
 }
 
-void Hub::review() {
+void Hub::review_set_up() {
   if (listener_ && joining_.exhausted())
     fail(HT_TIMEOUT, name_ranks(ranks_that_are(Presence::absent)), " of ", terms_.size,
          " did not join the group '", terms_.endpoint.text(), "' within ", terms_.limits.join,
          " s");
+  std::vector<int64_t> stuck;
+  for (int rank = 0; rank < terms_.size; ++rank)
+    if (!seats_[rank].offer) stuck.push_back(rank);
+  if (stuck.size() == seats_.size()) trading_.renew();
+  if (trading_.exhausted())
+    fail(HT_TIMEOUT, name_ranks(stuck), " of ", terms_.size,
+         " joined, but did not set up its devices and memory within ", terms_.limits.join,
+         " s; look there, or raise HALOTILE_JOIN_SECONDS");
+}
+
+void Hub::review() {
+  review_set_up();
   std::vector<int64_t> silent;
   for (const int64_t rank : ranks_that_are(Presence::present))
     if (seats_[rank].silence.exhausted()) silent.push_back(rank);

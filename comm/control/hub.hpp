@@ -41,6 +41,7 @@ class Hub {
   void hear(int rank);
   void handle(int rank, Reader& message);
   void complete_trade();
+  void review_set_up();
   void review();
   bool may_close();
   void tell_all(const Letter& letter);
@@ -52,7 +53,7 @@ class Hub {
   std::list<Connection> strangers_;
   std::vector<Seat> seats_;
   Ledger ledger_;
-  Patience joining_, lingering_, until_review_, until_beat_;
+  Patience joining_, trading_, lingering_, until_review_, until_beat_;
   int farewell_warnings_ = 0;
   std::thread thread_;
 };

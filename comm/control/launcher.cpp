@@ -51,14 +51,17 @@ std::string identity(const Names* launcher) {
   return variable("TORCHELASTIC_RUN_ID") + variable("MASTER_PORT");
 }
 
+bool is_loopback(const std::string& host) {
+  return host == "localhost" || host == "127.0.0.1" || host == "::1";
+}
+
 bool is_on_one_host(const Names* launcher, int size) {
   const auto equals = [](const char* name, int value) { return variable(name) == concat(value); };
   if (launcher == &kSlurm) return equals("SLURM_STEP_NUM_NODES", 1);
   if (launcher == &kOpenMpi) return equals("OMPI_COMM_WORLD_LOCAL_SIZE", size);
-  // Not LOCAL_WORLD_SIZE alone: scripts that start their own ranks leave it out.
-  const std::string master = variable("MASTER_ADDR");
-  return equals("LOCAL_WORLD_SIZE", size) || master == "localhost" || master == "127.0.0.1" ||
-         master == "::1";
+  // Scripts that start their own ranks leave it out.
+  return is_set("LOCAL_WORLD_SIZE") ? equals("LOCAL_WORLD_SIZE", size)
+                                    : is_loopback(variable("MASTER_ADDR"));
 }
 
 // "n[007-015,020],m2" gives "n007".
@@ -81,6 +84,8 @@ std::string choose_address(const Names* launcher, const std::string& job) {
   if (host.empty())
     refuse("MASTER_ADDR is not set, so the ranks cannot find each other; set it to rank 0's host, ",
            "or set HALOTILE_ADDRESS to host:port");
+  // Rank 0's host may call itself that, while the others use its name.
+  if (is_loopback(host)) host = host == "::1" ? "::" : "0.0.0.0";
   if (host.find(':') != std::string::npos && !host.starts_with('[')) host = "[" + host + "]";
   // PyTorch listens on MASTER_PORT, and neighbouring jobs on the ports just after it.
   constexpr int kOffset = 1009, kHighest = 65535;
@@ -99,10 +104,12 @@ void put(const std::string& text, char (&field)[kRoom], const char* name) {
 
 ht_launcher read_launcher() {
   ht_launcher found{.size = 1, .local_size = 1};
-  const Names* launcher = is_set(kTorchrun.size) || is_set(kTorchrun.rank) ? &kTorchrun
-                          : is_set(kOpenMpi.size)                          ? &kOpenMpi
-                          : is_set(kSlurm.size)                            ? &kSlurm
-                                                                           : nullptr;
+  // Scripts for the other two often export WORLD_SIZE.
+  const Names* launcher = is_set(kTorchrun.rank)   ? &kTorchrun
+                          : is_set(kOpenMpi.size)  ? &kOpenMpi
+                          : is_set(kSlurm.size)    ? &kSlurm
+                          : is_set(kTorchrun.size) ? &kTorchrun
+                                                   : nullptr;
   if (launcher == nullptr) return found;
   found.size = number(launcher->size, 1, HT_MAX_RANKS);
   found.rank = number(launcher->rank, 0, found.size - 1);

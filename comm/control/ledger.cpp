@@ -17,9 +17,10 @@ Ledger::Ledger(int size, Limits limits)
     : size_(size), limits_(limits), ranks_(size, {new_clock()}) {}
 
 void Ledger::add_party(Reader& message) {
-  const auto party = std::make_shared<const Party>(message.words());
+  const auto party = std::make_shared<const Party>(
+      Party{message.words(), std::string(message.text()), message.seconds()});
   if (accounts_.contains(party->id)) return;
-  Account account{.party = party, .clock = new_clock()};
+  Account account{.party = party, .clock = new_clock(party.get())};
   for (const int64_t rank : party->ranks)
     if (rank < 0 || rank >= size_ || !account.started.emplace(rank, 0).second) throw Garbled();
   accounts_.emplace(party->id, std::move(account));
@@ -29,6 +30,7 @@ void Ledger::add_call(int rank, Reader& message) {
   Rank& caller = ranks_[rank];
   ++caller.started;
   caller.clock = new_clock();
+  caller.settling.renew();
   caller.latest.place = message.text();
   const size_t meetings = message.length();
   if (meetings == 0) throw Garbled();
@@ -45,7 +47,7 @@ void Ledger::add_call(int rank, Reader& message) {
     said.sent = message.words();
     said.expected = message.words();
 
-    if (account.open.empty()) account.clock = new_clock();
+    if (account.open.empty()) account.clock = new_clock(account.party.get());
     if (meeting.number > account.settled + account.open.size()) account.open.emplace_back();
     Round& round = account.open[meeting.number - account.settled - 1];
     auto faction = std::ranges::find_if(round.factions, [&](const Faction& each) {
@@ -53,7 +55,7 @@ void Ledger::add_call(int rank, Reader& message) {
     });
     if (faction == round.factions.end()) {
       faction = round.factions.insert(faction, {said.label, said.digest, caller.latest.place});
-      if (&round == &account.open.front()) account.clock = new_clock();
+      if (&round == &account.open.front()) account.clock = new_clock(account.party.get());
     }
     faction->ranks.push_back(rank);
     const std::vector<int64_t>& party = account.party->ranks;
@@ -72,7 +74,7 @@ void Ledger::settle(Account& account) {
   check_counts(account);
   account.open.pop_front();
   ++account.settled;
-  account.clock = new_clock();
+  account.clock = new_clock(account.party.get());
 }
 
 void Ledger::check_counts(const Account& account) const {
@@ -136,6 +138,28 @@ std::vector<int64_t> Ledger::absentees(const Account& account) {
   return absent;
 }
 
+// On a GPU, stamps follow all of a call's data. So each peer of a batch of messages also waits for
+// the others, unless NCCL has buffered what is theirs.
+void Ledger::pass_on_waits_of_batches() {
+  std::vector<std::pair<Rank*, Account*>> further_waits;
+  for (int rank = 0; rank < size_; ++rank) {
+    Rank& it = ranks_[rank];
+    if (!is_in_call(rank) || !it.settling.exhausted()) continue;
+    for (const Meeting& meeting : it.latest.meetings) {
+      const std::vector<int64_t>& pair = meeting.party->ranks;
+      if (pair.size() != 2 || !meeting.signature.label.ends_with(kOnGpu)) continue;
+      const Rank& peer = ranks_[pair[pair[0] == rank ? 1 : 0]];
+      const auto is_same = [&](const Meeting& each) {
+        return each.party == meeting.party && each.number == meeting.number;
+      };
+      if (std::ranges::none_of(peer.latest.meetings, is_same)) continue;
+      for (Account* account : peer.waits_in) further_waits.emplace_back(&it, account);
+    }
+  }
+  for (const auto& [rank, account] : further_waits) rank->waits_in.push_back(account);
+  is_held_by_batch_ = !further_waits.empty();
+}
+
 const std::set<int64_t>& Ledger::trace_holders(const Account& account) {
   if (const auto again = std::ranges::find(trail_, &account); again != trail_.end()) {
     constexpr int kMostNamed = 6;
@@ -144,8 +168,11 @@ const std::set<int64_t>& Ledger::trace_holders(const Account& account) {
       circle += concat(each == again ? "" : "; ",
                        name_ranks((*each)->open.front().factions.front().ranks), " called ",
                        describe_round(**each), ", and that needs ", name_ranks(absentees(**each)));
-    fail(HT_RANK_MISMATCH, "ranks wait for each other: ", circle,
-         ". Make the calls in one order on all ranks");
+    fail(
+        HT_RANK_MISMATCH, "ranks wait for each other: ", circle,
+        is_held_by_batch_
+            ? ". On GPUs, a batch of messages holds each of its peers until all have come; split it"
+            : ". Make the calls in one order on all ranks");
   }
   if (const auto known = holders_.find(&account); known != holders_.end()) return known->second;
   trail_.push_back(&account);
@@ -187,7 +214,7 @@ std::optional<Ledger::Warning> Ledger::review_round(Account& account) {
   const bool is_excused = busy != holders.end();
   // The limit starts afresh when the long work ends.
   if (std::exchange(account.clock.is_excused, is_excused) && !is_excused) {
-    account.clock = new_clock();
+    account.clock = new_clock(account.party.get());
     return std::nullopt;
   }
   const bool fails = too_long && !is_excused;
@@ -232,6 +259,7 @@ std::vector<Ledger::Warning> Ledger::review() {
     if (!account.open.empty())
       for (const Faction& faction : account.open.front().factions)
         for (const int64_t rank : faction.ranks) ranks_[rank].waits_in.push_back(&account);
+  pass_on_waits_of_batches();
 
   std::vector<Warning> warnings;
   for (auto& [id, account] : accounts_)

@@ -68,7 +68,8 @@ class Ledger {
     Clock clock;  // of the first open round
   };
   struct Rank {
-    Clock clock;  // of a call that all have started
+    Clock clock;           // of a call that all have started
+    Patience settling{1};  // by when the report of a call's end would have come
     Journal::State state;
     Call latest;
     uint64_t started = 0;
@@ -82,11 +83,15 @@ class Ledger {
   std::string name_round(const Account& account) const;
   std::string describe_round(const Account& account) const;
   static std::vector<int64_t> absentees(const Account& account);
+  void pass_on_waits_of_batches();
   const std::set<int64_t>& trace_holders(const Account& account);
   std::optional<Warning> review_round(Account& account);
   std::optional<Warning> review_transfer(int rank);
   bool is_warning_due(Clock& clock) const;
-  Clock new_clock() const { return {Patience(limits_.late)}; }
+  Clock new_clock(const Party* party = nullptr) const {
+    return {
+        Patience(party != nullptr && party->late_seconds > 0 ? party->late_seconds : limits_.late)};
+  }
 
   int size_;
   Limits limits_;
@@ -95,6 +100,7 @@ class Ledger {
   // During a review: the ranks at the far end of each wait, and the way to the one being traced.
   std::map<const Account*, std::set<int64_t>> holders_;
   std::vector<const Account*> trail_;
+  bool is_held_by_batch_ = false;
 };
 
 }  // namespace ht

@@ -18,6 +18,8 @@ class Lifeline {
   virtual const Failure& failure() const = 0;
   // For setting up. Takes one short text for all ranks, or one for each, and gives one from each.
   virtual std::vector<std::string> trade(const std::vector<std::string>& offer) = 0;
+  // For this rank's listener.
+  virtual void warn(std::string text) = 0;
   // Fails the job, unless it has failed already.
   virtual void fail_job(const Error& error) = 0;
   // For a symptom, such as a broken connection. Waits for the hub to name the cause, and fails

@@ -35,8 +35,10 @@ Member::~Member() {
 
 void Member::dial(const Terms& terms) {
   std::string problem;
-  int pause = 1;  // in milliseconds
-  for (Patience patience(terms.limits.join); !patience.exhausted(); poll(nullptr, 0, pause)) {
+  int pause = 1;                      // in milliseconds
+  constexpr double kLongestTry = 30;  // with a name server that does not answer
+  for (Patience patience(terms.limits.join, kLongestTry); !patience.exhausted();
+       poll(nullptr, 0, pause)) {
     pause = std::min(2 * pause, 100);
     connection_ = Connection(terms.endpoint.dial(problem));
     if (!connection_.socket()) continue;
@@ -92,6 +94,11 @@ std::vector<std::string> Member::trade(const std::vector<std::string>& offer) {
   return std::exchange(traded_, std::nullopt).value();
 }
 
+void Member::warn(std::string text) {
+  const Lock lock(mutex_);
+  warnings_.push_back(std::move(text));
+}
+
 void Member::fail_job(const Error& error) {
   const Lock lock(mutex_);
   if (!failure_.set(error)) return;
@@ -115,11 +122,8 @@ void Member::leave() {
   report();
   connection_.post(Letter(Topic::leave));
   connection_.flush();
-  const auto is_released = [this] { return !connection_.socket(); };
-  if (rank == 0)
-    changed_.wait(lock, is_released);
-  else
-    changed_.wait_for(lock, std::chrono::seconds(1), is_released);
+  // To hang up first would look like a death. The hub's silence, or any failure, ends the wait too.
+  changed_.wait(lock, [this] { return !connection_.socket(); });
 }
 
 std::vector<std::string> Member::take_warnings() {
@@ -210,7 +214,10 @@ void Member::report() {
     letter.text(call.place).word(call.meetings.size());
     for (const auto& [party, signature, number] : call.meetings) {
       if (parties_told_.insert(party->id).second)
-        connection_.post(Letter(Topic::party).words(party->ranks));
+        connection_.post(Letter(Topic::party)
+                             .words(party->ranks)
+                             .text(party->name)
+                             .seconds(party->late_seconds));
       letter.word(party->id).text(signature.label).word(signature.digest);
       letter.words(signature.sent).words(signature.expected);
     }

@@ -23,6 +23,7 @@ class Member final : public Lifeline {
 
   const Failure& failure() const override { return failure_; }
   std::vector<std::string> trade(const std::vector<std::string>& offer) override;
+  void warn(std::string text) override;
   void fail_job(const Error& error) override;
   void suspect(const Error& symptom) override;
 

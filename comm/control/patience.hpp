@@ -9,23 +9,23 @@ namespace ht {
 // suspended as a whole (Ctrl-Z, a paused VM) does not blame its ranks when it wakes.
 class Patience {
  public:
-  explicit Patience(double seconds) : seconds_(seconds) {}
+  explicit Patience(double seconds, double longest_gap = 0.5)
+      : seconds_(seconds), longest_gap_(longest_gap) {}
 
-  void renew() { *this = Patience(seconds_); }
+  void renew() { *this = Patience(seconds_, longest_gap_); }
   double waited() const { return waited_; }
 
-  // Call at least every quarter second.
+  // The time between two calls counts up to the longest gap.
   bool exhausted() {
-    constexpr double kLongestGap = 0.5;
     const Clock::time_point now = Clock::now();
-    waited_ += std::min(std::chrono::duration<double>(now - last_).count(), kLongestGap);
+    waited_ += std::min(std::chrono::duration<double>(now - last_).count(), longest_gap_);
     last_ = now;
     return waited_ > seconds_;
   }
 
  private:
   using Clock = std::chrono::steady_clock;
-  double seconds_;
+  double seconds_, longest_gap_;
   double waited_ = 0;
   Clock::time_point last_ = Clock::now();
 };

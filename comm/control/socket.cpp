@@ -9,6 +9,7 @@
 #include <sys/stat.h>
 #include <sys/un.h>
 
+#include <algorithm>
 #include <charconv>
 #include <cstring>
 #include <mutex>
@@ -54,7 +55,9 @@ struct Address {
     char text[NI_MAXHOST] = "";
     if (family() != AF_UNIX)
       getnameinfo(get(), length, text, sizeof text, nullptr, 0, NI_NUMERICHOST);
-    return text;
+    // A listener of both families sees an IPv4 number in IPv6's form.
+    const std::string_view whole = text, mapped = "::ffff:";
+    return std::string(whole.substr(whole.starts_with(mapped) ? mapped.size() : 0));
   }
 };
 
@@ -89,15 +92,14 @@ bool is_loopback(const std::string& number) {
   return number.starts_with("127.") || number == "::1";
 }
 
-void turn_on(const Socket& socket, int level, int option) {
-  const int on = 1;
-  setsockopt(socket.get(), level, option, &on, sizeof on);
+void set_option(const Socket& socket, int level, int option, int value) {
+  setsockopt(socket.get(), level, option, &value, sizeof value);
 }
 
 // Refuses another user's end of a Unix socket.
 bool prepare(const Socket& socket) {
   if (!socket.own_address().empty()) {
-    turn_on(socket, IPPROTO_TCP, TCP_NODELAY);
+    set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
     return true;
   }
   ucred peer{};
@@ -191,13 +193,16 @@ Socket Endpoint::listen() const {
   std::string problem;
   std::vector addresses =
       is_tcp() ? resolve(host_, port_, problem) : std::vector{local_address(text_)};
-  // Debian gives a host's own name a loopback number, which other hosts cannot reach.
-  if (is_tcp() && !addresses.empty() && is_loopback(addresses[0].number()) && !is_loopback(host_) &&
-      !host_.starts_with("localhost"))
-    addresses = resolve("0.0.0.0", port_, problem);
+  // Others may know a name by any of its numbers; or by none, if it has Debian's loopback one.
+  if (is_tcp() && !addresses.empty() && !is_loopback(host_) && !host_.starts_with("localhost") &&
+      (addresses.size() > 1 || is_loopback(addresses[0].number()))) {
+    addresses = resolve("::", port_, problem);
+    std::ranges::copy(resolve("0.0.0.0", port_, problem), std::back_inserter(addresses));
+  }
   for (Address& address : addresses) {
     Socket listener(socket(address.family(), SOCK_STREAM | kFlags, 0));
-    turn_on(listener, SOL_SOCKET, SO_REUSEADDR);
+    set_option(listener, SOL_SOCKET, SO_REUSEADDR, 1);
+    if (address.family() == AF_INET6) set_option(listener, IPPROTO_IPV6, IPV6_V6ONLY, 0);
     if (bind(listener.get(), address.get(), address.length) == 0 &&
         ::listen(listener.get(), SOMAXCONN) == 0)
       return listener;

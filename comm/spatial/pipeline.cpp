@@ -104,6 +104,7 @@ void Pipeline::clear(const View& view) {
 
 void Pipeline::collective(Signature signature, std::vector<Bytes> outputs,
                           std::function<void(Channel&)> body) {
+  signature.digest = add_to_digest(signature.digest, settings_);
   if (queue_ != nullptr)
     group_.enqueue(*queue_, std::move(signature), std::move(outputs), std::move(body));
 }

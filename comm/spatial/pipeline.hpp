@@ -4,6 +4,7 @@
 // then to queue the steps.
 #pragma once
 
+#include <bit>
 #include <deque>
 
 #include "comm/group.hpp"
@@ -30,6 +31,12 @@ class Pipeline {
   const Partition& parts() const { return parts_; }
   Range own() const { return parts_[group_.rank()]; }
   void require_own_part(const View& view, int dim) const;
+  // Settings that all ranks must share, which the collectives after this compare.
+  template <class... Numbers>
+  void agree_on(Numbers... settings) {
+    for (const double each : {static_cast<double>(settings)...})
+      settings_ = add_to_digest(settings_, std::bit_cast<uint64_t>(each));
+  }
 
   View scratch(DType dtype, Shape shape);
   View scratch(DType dtype, std::initializer_list<int64_t> shape) {
@@ -65,6 +72,7 @@ class Pipeline {
   std::byte* workspace_;
   WorkspaceLayout layout_;
   size_t most_for_a_step_ = 0;
+  uint64_t settings_ = 0;  // a digest
   std::deque<std::pair<View, ht_tensor>> described_;
   // Both are null in a rehearsal.
   Stream* queue_ = nullptr;

@@ -41,6 +41,7 @@ struct Gathered {
     const View q = pipeline.operands().input(given.q, "q");
     pipeline.operands().optional_input(given.mask, "mask");
     require_rank(q, 4, "[B,H,Lq,D]");
+    pipeline.agree_on(desc.scale, desc.causal != 0, desc.causal_offset);
     if (desc.causal != 0) {
       pipeline.require_own_part(q, kLength);
       constexpr int64_t kFarthest = int64_t{1} << 60;

@@ -21,6 +21,9 @@ struct Band {
     require_rank(w, 4, "[K,R,S,C/groups]");
     require_rank(y, 4, "[N,P,Q,K]");
     pipeline.require_own_part(part, kRows);
+    pipeline.agree_on(w.shape[0], w.shape[1], w.shape[2], desc.stride_h, desc.stride_w,
+                      desc.pad_top, desc.pad_bottom, desc.pad_left, desc.pad_right, desc.groups,
+                      desc.algorithm, desc.input_activation);
     const Partition outputs = conv2d_output_parts(given, w.shape[1], pipeline.parts());
     const int rank = pipeline.group().rank();
     if (y.shape[kRows] != outputs[rank].count)

@@ -15,6 +15,8 @@ View check_inputs(const Args& args, Pipeline& pipeline) {
   pipeline.operands().optional_input(args.bias, "bias");
   require_rank(x, 4, "[N,H,W,C]");
   pipeline.require_own_part(x, kRows);
+  const ht_group_norm_desc desc = read_struct(args.desc, "desc");
+  pipeline.agree_on(desc.groups, desc.eps, desc.activation);
   require_range("the sum of counts", pipeline.parts().total(), 1, INT64_MAX);
   return x;
 }

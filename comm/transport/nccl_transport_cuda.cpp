@@ -39,6 +39,9 @@ void allow_shared_gpus(Lifeline& lifeline, int index) {
   check(cudaGetDeviceProperties(&card, index), "describe the GPU");
   const std::vector<std::string> cards = lifeline.trade({{card.uuid.bytes, sizeof card.uuid}});
   if (std::set(cards.begin(), cards.end()).size() == cards.size()) return;
+  if (lifeline.rank == 0)
+    lifeline.warn(
+        concat(cards.size(), " ranks share fewer GPUs, so all go through sockets, which is slow"));
   setenv("NCCL_HOSTID", concat("halotile-rank-", lifeline.rank).c_str(), 1);
   for (const auto& [name, value] :
        {std::pair{"NCCL_IB_DISABLE", "1"}, {"NCCL_RAS_ENABLE", "0"}, {"NCCL_NET_PLUGIN", "none"}})
@@ -75,7 +78,8 @@ class NcclTransport final : public Transport {
     for (Patience patience(kSeconds); state == ncclInProgress && !patience.exhausted();
          std::this_thread::sleep_for(std::chrono::milliseconds(1)))
       state = poll();
-    (state == ncclSuccess ? HT_NCCL(ncclCommDestroy) : HT_NCCL(ncclCommAbort))(comm_);
+    // Nothing is in flight any more, and ncclCommDestroy could wait for a neighbour.
+    HT_NCCL(ncclCommAbort)(comm_);
     comm_ = nullptr;
   }
 

@@ -65,7 +65,8 @@ HT_API ht_status ht_barrier(ht_group* group, ht_stream* stream);
 
 /* These involve only the ranks that they name. A send waits for its receive, however small it is,
  * so ranks that both send and receive, as in a ring, must do that in one ht_send_receive. What
- * two ranks pass each other in one call must be in one call on both, in the same order. */
+ * two ranks pass each other in one call must be in one call on both, in the same order. On GPUs, a
+ * call with several peers may hold each of them until all have come. */
 HT_API ht_status ht_send(ht_group* group, const ht_tensor* tensor, int32_t to, ht_stream* stream);
 HT_API ht_status ht_receive(ht_group* group, const ht_tensor* tensor, int32_t from,
                             ht_stream* stream);

@@ -69,9 +69,19 @@ HT_API ht_status ht_launcher_read(ht_launcher* launcher);
  * threads. */
 HT_API ht_status ht_group_create(const ht_group_desc* desc, ht_group** group);
 
-/* A group of some of parent's ranks, such as a row of a mesh, numbered in the order given. Only
- * they call this, and it waits for nobody. Messages name ranks by their number in the job. */
-HT_API ht_status ht_group_subset(const ht_group* parent, const int32_t* ranks, int32_t count,
+typedef struct ht_subset_desc {
+  uint32_t struct_size;
+  int32_t count;
+  const int32_t* ranks; /* of the parent, in the order in which the group numbers them */
+  /* Up to 64 bytes. Groups of the same ranks are one group unless their names differ, and only
+   * calls in one group match. Default: the parent's. */
+  const char* name;
+  double late_seconds; /* for waits in this group; default: the parent's */
+} ht_subset_desc;
+
+/* A group of some of parent's ranks, such as a row of a mesh. Only they call this, and it waits
+ * for nobody. Messages name ranks by their number in the job. */
+HT_API ht_status ht_group_subset(const ht_group* parent, const ht_subset_desc* desc,
                                  ht_group** group);
 
 /* With the last of its groups, a rank waits for its collectives to finish or fail, and leaves the

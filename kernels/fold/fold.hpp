@@ -34,8 +34,9 @@ void run_on_cpu(const Fold& op, Cpu cpu);
 // A mean is a sum that the caller divides.
 template <class Number>
 constexpr Number combine(ht_reduction reduction, Number a, Number b) {
-  if (reduction == HT_MAX) return a > b || a != a ? a : b;
-  if (reduction == HT_MIN) return a < b || a != a ? a : b;
+  const bool is_nan = a != a;  // NOLINT(misc-redundant-expression): this takes integers too
+  if (reduction == HT_MAX) return a > b || is_nan ? a : b;
+  if (reduction == HT_MIN) return a < b || is_nan ? a : b;
   // Unsigned arithmetic wraps.
   using Wide = std::conditional_t<std::is_integral_v<Number>, uint64_t, Number>;
   const auto left = static_cast<Wide>(a), right = static_cast<Wide>(b);

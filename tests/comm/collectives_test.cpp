@@ -255,6 +255,23 @@ TEST(Messages, InvolveOnlyTheirTwoRanks) {
   });
 }
 
+// Rank 0 receives from both at once, but rank 1 can send only once rank 2 has got past that.
+TEST(Batches, HoldTheirPeersOnlyOnGpusAndThenSaySo) {
+  run_ranks({3}, [](Rank& rank) {
+    const Tensor a(HT_FLOAT32, {4}), b(HT_FLOAT32, {4});
+    const ht_message both[] = {{a, 1, 1}, {b, 2, 1}};
+    if (rank.index == 0) check(ht_send_receive(rank, both, 2, rank.stream));
+    if (rank.index == 1) check(ht_receive(rank, a, 2, rank.stream));
+    if (rank.index != 0) check(ht_send(rank, a, 0, rank.stream));
+    if (rank.index == 2) check(ht_send(rank, a, 1, rank.stream));
+    const ht_status status = ht_stream_sync(rank.stream);
+    if (test_device.type == HT_DEVICE_CPU)
+      EXPECT_EQ(status, HT_OK);
+    else
+      EXPECT_TRUE(failed_with(HT_RANK_MISMATCH, status, {"a batch of messages holds each"}));
+  });
+}
+
 TEST(Subsets, MakeAMeshInAnyOrderOfRanks) {
   run_ranks({4}, [](Rank& rank) {
     const int row = rank.index / 2, column = rank.index % 2;

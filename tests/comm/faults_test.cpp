@@ -349,6 +349,44 @@ TEST(Deadlock, OfGroupsInCrossedOrderIsNamedAtOnce) {
   });
 }
 
+TEST(Deadlock, OfTwoGroupsOfTheSameRanksMixesNoData) {
+  run_ranks({2}, [](Rank& rank) {
+    const ht_status status = rank.index == 0
+                                 ? all_reduce(Rank(subset(rank, {0, 1}, {.name = "logs"})))
+                                 : all_reduce(rank);
+    expect_group_failure(rank, status, HT_RANK_MISMATCH,
+                         {"rank 0 called collective 1 in the group 'logs'"});
+  });
+}
+
+TEST(LateRank, AGroupHasALimitOfItsOwn) {
+  run_ranks({2, 0, {.late_seconds = 0.2}}, [](Rank& rank) {
+    const Rank patient(subset(rank, {0, 1}, {.name = "patient", .late_seconds = 1000}));
+    if (rank.index == 1) std::this_thread::sleep_for(std::chrono::seconds(1));
+    EXPECT_EQ(all_reduce(patient), HT_OK);
+  });
+}
+
+TEST(Leaving, WhileRankZeroIsPausedIsNoDeath) {
+  const std::string name = unique_name();
+  Processes ranks(3, [&](int index) {
+    const Rank rank({.rank = index, .size = 3, .name = name.c_str()});
+    check(all_reduce(rank));
+    if (index == 0) {
+      std::raise(SIGSTOP);
+      std::this_thread::sleep_for(std::chrono::milliseconds(500));
+      EXPECT_EQ(ht_group_check(rank), HT_OK);
+      return;
+    }
+    // More reports than a socket holds.
+    const Rank pair(subset(rank, {1, 2}));
+    for (int call = 0; call < 5000; ++call) check(ht_barrier(pair, pair.stream));
+  });
+  ranks.expect_stopped(0);
+  std::this_thread::sleep_for(std::chrono::seconds(2));
+  ranks.send(0, SIGCONT);
+}
+
 TEST(History, ListsTheLastCallsAndHowTheyEnded) {
   run_ranks({2}, [](Rank& rank) {
     for (int i = 0; i < 70; ++i) check(ht_barrier(rank, rank.stream));
@@ -447,6 +485,26 @@ TEST(Joining, M1_DifferentSettings) {
                      .settings = index == 2 ? "lr=1\nseed=4" : "lr=1\nseed=3"});
     EXPECT_TRUE(
         failed_with(HT_RANK_MISMATCH, status, {"rank 2 has 'seed=4', but rank 0 has 'seed=3'"}));
+  });
+}
+
+TEST(Joining, M2_StuckWhileItSetsUp) {
+  const std::string name = unique_name();
+  const ht_allocator slow{
+      nullptr,
+      [](void*, ht_device, size_t) -> void* {
+        std::this_thread::sleep_for(std::chrono::duration<double>(2 * kShortSeconds));
+        return nullptr;
+      },
+      [](void*, ht_device, void*) {}};
+  run_threads(2, [&](int index) {
+    const ht_status status = try_to_join({.rank = index,
+                                          .size = 2,
+                                          .name = name.c_str(),
+                                          .join_seconds = kShortSeconds,
+                                          .allocator = index == 1 ? &slow : nullptr});
+    EXPECT_TRUE(index == 1 ||
+                failed_with(HT_TIMEOUT, status, {"rank 1 of 2 joined, but did not set up"}));
   });
 }
 

@@ -114,10 +114,15 @@ TEST(Group, RefusesBadDescriptions) {
 
 TEST(Group, RefusesBadSubsets) {
   run_ranks({3}, [](Rank& rank) {
-    const auto make = [&](std::vector<int32_t> ranks) {
+    const auto make = [&](std::vector<int32_t> ranks, const std::string& name = "",
+                          double limit = 0) {
       ht_group* group = nullptr;
-      return ht_group_subset(rank, ranks.data(), static_cast<int32_t>(ranks.size()), &group);
+      const auto desc = sized(
+          ht_subset_desc{0, static_cast<int32_t>(ranks.size()), ranks.data(), name.c_str(), limit});
+      return ht_group_subset(rank, &desc, &group);
     };
+    EXPECT_TRUE(refused(make({rank.index}, std::string(65, 'x')), {"name is 65"}));
+    EXPECT_TRUE(refused(make({rank.index}, "", -1), {"late_seconds is -1"}));
     EXPECT_TRUE(refused(make({}), {"count is 0"}));
     EXPECT_TRUE(refused(make({rank.index, 3}), {"ranks[1] is 3"}));
     EXPECT_TRUE(refused(make({rank.index, rank.index}), {"ranks[1]", "again"}));

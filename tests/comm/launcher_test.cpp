@@ -65,15 +65,20 @@ TEST(Launcher, TorchrunKeepsClearOfItsPort) {
 }
 
 TEST(Launcher, OnOneHostOpensNoPort) {
-  for (const Variables& one_host : {kTorchrun | Variables{{"LOCAL_WORLD_SIZE", "8"}},
-                                    kTorchrun | Variables{{"MASTER_ADDR", "localhost"}}, kOpenMpi,
-                                    kSlurm | Variables{{"SLURM_STEP_NUM_NODES", "1"}}}) {
+  for (const Variables& one_host :
+       {kTorchrun | Variables{{"LOCAL_WORLD_SIZE", "8"}},
+        kTorchrun | Variables{{"MASTER_ADDR", "localhost"}, {"LOCAL_WORLD_SIZE", ""}}, kOpenMpi,
+        kSlurm | Variables{{"SLURM_STEP_NUM_NODES", "1"}}}) {
     const ht_launcher found = read(one_host);
     EXPECT_STREQ(found.address, "");
     const Variables another_job{
         {"MASTER_PORT", "1"}, {"PMIX_NAMESPACE", "job2"}, {"SLURM_STEP_ID", "1"}};
     EXPECT_STRNE(found.name, read(one_host | another_job).name);
   }
+}
+
+TEST(Launcher, TheFirstOfSeveralHostsMayCallItselfLocalhost) {
+  EXPECT_STREQ(read(kTorchrun | Variables{{"MASTER_ADDR", "localhost"}}).address, "0.0.0.0:30509");
 }
 
 TEST(Launcher, SlurmTakesTheFirstHost) {
@@ -88,6 +93,7 @@ TEST(Launcher, SlurmTakesTheFirstHost) {
 TEST(Launcher, TheInnerOneCounts) {
   EXPECT_EQ(read(kSlurm | kOpenMpi).size, 3);
   EXPECT_EQ(read(kSlurm | kOpenMpi | kTorchrun).size, 8);
+  EXPECT_EQ(read(kSlurm | Variables{{"WORLD_SIZE", "20"}}).rank, 9);
 }
 
 TEST(Launcher, TakesAnAddressAndATokenAsScriptsLeaveThem) {

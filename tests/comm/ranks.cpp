@@ -89,9 +89,12 @@ GroupHandle join(ht_group_desc desc) {
   return own(group);
 }
 
-GroupHandle subset(const ht_group* parent, const std::vector<int32_t>& ranks) {
+GroupHandle subset(const ht_group* parent, const std::vector<int32_t>& ranks, ht_subset_desc desc) {
+  desc = sized(desc);
+  desc.count = static_cast<int32_t>(ranks.size());
+  desc.ranks = ranks.data();
   ht_group* group = nullptr;
-  check(ht_group_subset(parent, ranks.data(), static_cast<int32_t>(ranks.size()), &group));
+  check(ht_group_subset(parent, &desc, &group));
   return own(group);
 }
 

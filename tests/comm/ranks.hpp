@@ -36,7 +36,8 @@ ht_status try_to_join(ht_group_desc desc);
 
 using GroupHandle = std::shared_ptr<ht_group>;
 GroupHandle join(ht_group_desc desc);
-GroupHandle subset(const ht_group* parent, const std::vector<int32_t>& ranks);
+GroupHandle subset(const ht_group* parent, const std::vector<int32_t>& ranks,
+                   ht_subset_desc desc = {});
 
 // Joins the launcher's job. With HALOTILE_TEST_DEVICE=cuda, its GPU becomes the test device, and
 // with HALOTILE_TEST_GLOO set, it uses Gloo on one host too.

@@ -334,6 +334,33 @@ TEST(Halo, RefusesWhatDoesNotFitAndQueuesNothing) {
   });
 }
 
+TEST(Mismatch, M1_SettingsOfAShardedOp) {
+  const auto expect_mismatch = [](const std::function<ht_status(const Rank&)>& call) {
+    run_ranks({2}, [&](Rank& rank) {
+      EXPECT_TRUE(failed_with(HT_RANK_MISMATCH, call(rank),
+                              {"sharded_", "other counts, shapes or parameters"}));
+    });
+  };
+  const Counts counts{2, 2};
+  expect_mismatch([&](const Rank& rank) {
+    const Tensor x(HT_FLOAT32, {1, 2, 2, 4}), w(HT_FLOAT32, {4, 1, 2, 4}),
+        y(HT_FLOAT32, {1, 2, 2, 4});
+    const auto desc = sized(ht_conv2d_desc{.pad_left = rank.index, .pad_right = 1 - rank.index});
+    return kShardedConv.attempt({.desc = &desc, .x = x, .w = w, .y = y}, rank, counts);
+  });
+  expect_mismatch([&](const Rank& rank) {
+    const Tensor x(HT_FLOAT32, {1, 2, 2, 4}), stats(HT_FLOAT32, {1, 2, 2});
+    const auto desc = sized(ht_group_norm_desc{.groups = 2, .activation = rank.index});
+    return kShardedNorm.attempt({.desc = &desc, .x = x, .y = x, .stats = stats}, rank, counts);
+  });
+  expect_mismatch([&](const Rank& rank) {
+    const Tensor x(HT_FLOAT32, {1, 2, 2, 4}), out(HT_FLOAT32, {1, 2, 2, 4});
+    const auto desc = sized(ht_attention_desc{.causal = rank.index});
+    return kShardedAttention.attempt({.desc = &desc, .q = x, .k = x, .v = x, .out = out}, rank,
+                                     counts);
+  });
+}
+
 TEST(Mismatch, M1_HaloCounts) {
   run_ranks({2}, [](Rank& rank) {
     const Tensor part(HT_FLOAT32, {3}), wide(HT_FLOAT32, {4});

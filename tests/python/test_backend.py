@@ -71,6 +71,14 @@ def use_every_call():
     for work in dist.batch_isend_irecv(ring):
         work.wait()
     exactly(arrived, everyones[rank - 1])
+    if rank == 0:  # the other side takes them one by one
+        for work in [dist.isend(mine[:count], 1) for count in (1, 2)]:
+            work.wait()
+    if rank == 1:
+        for count in (1, 2):
+            exactly(after(lambda x: dist.irecv(x, 0), draw(count, 2)), everyones[0, :count])
+    scaled = after(dist.all_reduce, mine.clone(), dist._make_nccl_premul_sum(0.5))
+    exactly(scaled, total / 2)
     pair = dist.new_group([0, 2])
     if rank != 1:
         exactly(after(dist.all_reduce, mine.clone(), group=pair), everyones[0] + everyones[2])
@@ -94,18 +102,48 @@ def test_every_call_on_three_hosts():
         assert "through gloo" in run_ranks(3, use_every_call, network=network)[0]
 
 
-def start_twice():
+def fail_and_start_again():
     for _ in range(2):
-        _, size = start()
-        count = torch.ones(1)
-        dist.all_reduce(count)
+        rank, size = start()
+        count = torch.ones(1, device=DEVICE)
+        dist.all_reduce(count, async_op=True).wait()
         assert count == size
+        # Groups of the same ranks, in crossed order.
+        groups = [None, dist.new_group()]
+        with pytest.raises(halotile.RankMismatch, match=f"in the group '{groups[1].group_name}'"):
+            dist.all_reduce(count, group=groups[rank], async_op=True).wait()
+            dist.barrier()
         dist.destroy_process_group()
 
 
-@on_cpu
-def test_it_starts_again_after_it_is_destroyed():
-    run_ranks(2, start_twice)
+def test_groups_never_mix_and_a_failed_job_may_start_again():
+    run_ranks(2, fail_and_start_again)
+
+
+def wait_in_a_patient_group():
+    rank, _ = start(timeout=timedelta(seconds=1))
+    patient = dist.new_group(timeout=timedelta(hours=1))
+    time.sleep(2 * rank)
+    dist.barrier(patient)
+
+
+def test_a_group_has_its_own_timeout():
+    run_ranks(2, wait_in_a_patient_group, variables={"HALOTILE_JOIN_SECONDS": PATIENCE})
+
+
+def wait_in_a_callback():
+    start()
+    count = torch.ones(1, device=DEVICE)
+
+    def double(_=None):
+        return dist.all_reduce(count, async_op=True).get_future()
+
+    double().then(lambda _: double().wait()).wait()
+    return count.item()
+
+
+def test_a_callback_may_wait_for_another_collective():
+    assert run_ranks(2, wait_in_a_callback) == [4, 4]
 
 
 def drop_outputs():
@@ -142,6 +180,12 @@ def train(wrapper):
     alone = nn.Sequential(nn.Linear(5, 31), nn.LayerNorm(31), nn.Linear(31, 2)).to(DEVICE)
     batches = draw(3, size, 4, 5)
     shared = wrap(copy.deepcopy(alone), wrapper)
+    if wrapper == "fsdp2":
+        from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+
+        alone[2].reset_parameters()
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+        set_model_state_dict(shared, alone.state_dict() if rank == 0 else {}, options=options)
     for model, inputs in ((alone, batches), (shared, batches[:, rank])):
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for x in inputs:

@@ -90,6 +90,22 @@ def test_m1_a_mismatch_names_the_rank_and_the_line():
         assert " at test_group.py:" in message
 
 
+def differ_in_shapes_and_then_in_gradients():
+    group = ht.init(device=DEVICE)
+    with pytest.raises(halotile.RankMismatch, match="in another dimension than 0"):
+        group.all_gather(ones((1, 2, 3) if group.rank else (1, 3, 2)))
+    shared = group.broadcast(ones(3).requires_grad_(group.rank == 0) * 2)
+    with pytest.raises(RuntimeError, match="in the group 'gradients'"):
+        if shared.requires_grad:
+            shared.sum().backward()
+        group.all_reduce(ones(3))
+        group.barrier()
+
+
+def test_m1_shapes_and_gradients_are_compared_too():
+    run_ranks(2, differ_in_shapes_and_then_in_gradients)
+
+
 def crash():
     group = ht.init(device=DEVICE)
     with pytest.raises(halotile.RankFailed) as failure:

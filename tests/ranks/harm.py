@@ -41,7 +41,7 @@ def events(job, rank):
     for line in job.said(rank).splitlines():
         kind, _, rest = line.partition(" ")
         when, _, text = rest.partition(" ")
-        if when.replace(".", "").isdigit():
+        if when.replace(".", "").isdigit() and "share fewer GPUs" not in text:
             found.setdefault(kind, (float(when), text))
     return found
 

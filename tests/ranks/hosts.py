@@ -36,8 +36,13 @@ class Network:
         return f"198.51.100.{host + 1}"
 
     def on(self, host):
-        """What to put before a command."""
+        """What to put before a command, which then has mounts of its own too."""
         return ["ip", "netns", "exec", self.hosts[host]]
+
+    def teach(self, host, names, folder):
+        """What to put before a command, so that it takes `names` as its /etc/hosts."""
+        (folder / f"hosts{host}").write_text(names)
+        return ["sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', folder / f"hosts{host}"]
 
     def cut_off(self, host):
         """Packets to it and from it go to a card that does not exist, and nobody is told."""

@@ -49,6 +49,14 @@ def test_m2_a_rank_that_never_joins_is_named(transport, victim):
             assert blame in events(job, rank)["refused"][1]
 
 
+def test_m2_the_limit_holds_when_calls_to_rank_0_vanish():
+    with jobs.job("gloo", 2, {"HALOTILE_JOIN_SECONDS": 3}) as job:
+        job.network.cut_off(0)
+        job.start(1, [TEST_RANK, 0, 1])
+        job.wait(seconds=6.5)
+        assert "timed out" in events(job, 1)["refused"][1]
+
+
 @each_transport
 def test_a_busy_rank_outlasts_both_limits_and_the_others_say_why(transport):
     limits = {f"HALOTILE_{name}_SECONDS": LIMIT for name in ("HEARTBEAT", "LATE")}

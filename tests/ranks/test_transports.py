@@ -5,6 +5,7 @@ import sys
 
 import jobs
 import pytest
+from harm import TEST_RANK, events
 from support import BUILD, ROOT
 
 pytestmark = pytest.mark.slow
@@ -34,6 +35,15 @@ def test_ranks_that_meet_at_an_address_on_one_host_share_memory():
     assert "transports: shm \n" in run("shm", 3, "Sums.*", host_of=[0, 0, 0])
 
 
+@pytest.mark.parametrize("own", ["127.0.1.1 first\n", "::1 first\n{} first\n"])
+def test_rank_0_may_know_its_name_by_other_numbers(own, tmp_path):
+    with jobs.job("gloo", 2, {"HALOTILE_ADDRESS": "first:29600"}) as job:
+        for rank, names in enumerate([own, "{} first\n"]):
+            taught = job.network.teach(rank, names.format(job.network.address(0)), tmp_path)
+            job.start(rank, [*taught, TEST_RANK, 0, 3])
+        assert set(events(job.passes(), 1)) == {"joined", "left"}, job.report()
+
+
 def test_m3_and_all_results_through_nccl():
     """Only a group of all four takes NCCL's own collectives."""
     said = run("nccl", 4, PORTABLE + "-*/1", {"HALOTILE_TEST_BRIEF": 1}, simulator=["--seed=3"])
@@ -48,6 +58,20 @@ def test_all_results_through_nccl_at_full_length(seed):
 
 def test_ranks_may_share_a_gpu():
     run("nccl", 3, "Sums.*", {"LOCAL_RANK": 0})
+    with jobs.job("nccl", 2, {"LOCAL_RANK": 0}) as job:
+        job.start_all([TEST_RANK, 0, 10**9])
+        job.wait_until(lambda: "2 ranks share fewer GPUs" in job.said(0))
+
+
+@pytest.mark.parametrize("transport", ["gloo-loopback", "nccl"])
+def test_a_batch_of_messages_never_hangs(transport):
+    run(transport, 3, "Batches.*")
+
+
+def test_a_low_limit_on_open_files_is_raised():
+    with jobs.job("gloo-loopback", 8) as job:
+        job.start_all(["prlimit", "--nofile=16:", TEST_RANK, 0, 3]).passes()
+        assert set(events(job, 0)) == {"joined", "left"}
 
 
 def test_nccl_adds_in_its_own_order_only_when_asked():
@@ -58,8 +82,8 @@ def test_nccl_adds_in_its_own_order_only_when_asked():
 
 def test_a_blocking_nccl_is_refused_on_all_ranks():
     with jobs.job("nccl", 2) as job:
-        job.start(0, [BUILD / "bin" / "test_rank", 0, 1])
-        job.start(1, [BUILD / "bin" / "test_rank", 0, 1], NCCL_COMM_BLOCKING=1)
+        job.start(0, [TEST_RANK, 0, 1])
+        job.start(1, [TEST_RANK, 0, 1], NCCL_COMM_BLOCKING=1)
         job.wait()
         assert "rank 1 of 2 gave up: NCCL_COMM_BLOCKING is 1" in job.said(0)
 

@@ -67,12 +67,7 @@ std::string counted(int count, const char* noun) {
 HardwareChoice on_gpus(Hardware hardware, int gpus, bool may_share, const std::string& first) {
   hardware.device = kFirstGpu;
   hardware.gpus = gpus;
-  const int here = hardware.is_launched() ? hardware.launcher.local_size : hardware.ranks;
-  if (here > gpus && (may_share || hardware.is_launched())) {
-    // Under Slurm, each rank may see only its own.
-    if (!hardware.is_launched())
-      say(here, " ranks share ", counted(gpus, "GPU"), ", which is slow");
-  } else if (here > gpus) {
+  if (hardware.ranks > gpus && !may_share && !hardware.is_launched()) {
     say("device auto picks ", gpus == 1 ? "the GPU, which takes " : "the GPUs, which take ",
         counted(gpus, "rank"), " in place of ", hardware.ranks);
     hardware.ranks = gpus;

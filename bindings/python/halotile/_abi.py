@@ -203,6 +203,13 @@ _define(
     ("listener", Listener),
     ("listener_data allocator", c_void_p),
 )
+_define(
+    "subset_desc",
+    ("count", c_int32),
+    ("ranks", POINTER(c_int32)),
+    ("name", c_char_p),
+    ("late_seconds", c_double),
+)
 _define("group_info", ("rank size", c_int32), ("cpu_transport gpu_transport", c_char_p))
 _define(
     "launcher",

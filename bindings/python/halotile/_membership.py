@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from halotile import _abi
 from halotile._abi import InvalidArgument, check, library
@@ -38,6 +38,14 @@ def read_launcher() -> Any:
     return launcher
 
 
+class Party(NamedTuple):
+    """Says which group, as ht_subset_desc does."""
+
+    ranks: tuple[int, ...]
+    name: str = ""
+    late_seconds: float = 0
+
+
 class Job:
     """Holds the handles of all its groups, and gives them up together."""
 
@@ -57,7 +65,7 @@ class Job:
         self.transports = tuple(
             each.decode() for each in (info.cpu_transport, info.gpu_transport) if each
         )
-        self.everyone = tuple(range(self.size))
+        self.everyone = Party(tuple(range(self.size)))
         self._handles = {self.everyone: whole}
         self._process = os.getpid()
         self._long_work: list[str] = []
@@ -70,17 +78,23 @@ class Job:
     def is_open(self) -> bool:
         return bool(self._handles) and os.getpid() == self._process
 
-    def handle(self, ranks: tuple[int, ...]) -> ctypes.c_void_p:
+    def handle(self, party: Party) -> ctypes.c_void_p:
         if not self.is_open:
             raise InvalidArgument(
                 "the group is closed, or belongs to the process that forked this one; call init()"
             )
-        if ranks not in self._handles:
-            made, members = ctypes.c_void_p(), (ctypes.c_int32 * len(ranks))(*ranks)
-            whole = self._handles[self.everyone]
-            check(library.ht_group_subset(whole, members, len(ranks), ctypes.byref(made)))
-            self._handles[ranks] = made
-        return self._handles[ranks]
+        if party not in self._handles:
+            desc = _abi.new(
+                "subset_desc",
+                count=len(party.ranks),
+                ranks=(ctypes.c_int32 * len(party.ranks))(*party.ranks),
+                name=_encoded(party.name),
+                late_seconds=party.late_seconds,
+            )
+            made, whole = ctypes.c_void_p(), self._handles[self.everyone]
+            check(library.ht_group_subset(whole, ctypes.byref(desc), ctypes.byref(made)))
+            self._handles[party] = made
+        return self._handles[party]
 
     def mark_caller(self, skipped: Sequence[str]) -> None:
         """Notes the nearest line outside those packages, as where this rank is."""

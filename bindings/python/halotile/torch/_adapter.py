@@ -1,6 +1,7 @@
 """All that depends on the device: PyTorch's streams, its memory, and how long that must live."""
 
 import ctypes
+import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -46,7 +47,15 @@ def _side_stream(kind: int, index: int) -> Stream:
     return Stream(threads=1) if kind == CPU else Stream(index)
 
 
+def forget_streams() -> None:
+    """One that served a failed job would go on returning its error."""
+    _side_stream.cache_clear()
+    Adapter.era += 1
+
+
 class Adapter(threading.local):
+    era = 0
+
     def __init__(self) -> None:
         self._streams: dict[tuple[int, ...], Stream] = {}
 
@@ -70,7 +79,7 @@ class Adapter(threading.local):
 
     def gpu_stream(self, index: int) -> Stream:
         """Asked at every call: backward runs on another thread, and a graph on another stream."""
-        key = (index, torch._C._cuda_getCurrentRawStream(index), _allows_tf32())
+        key = (index, torch._C._cuda_getCurrentRawStream(index), _allows_tf32(), self.era)
         if key not in self._streams:
             self._streams[key] = Stream(*key[:2], tf32=key[2])
         return self._streams[key]
@@ -94,15 +103,22 @@ class Adapter(threading.local):
         if not beside:
             work(addresses, stream)
             return None
-        side = _side_stream(*stream.device)
-        Event(stream).precede(side)
+        side = self.side_stream(device)
         work(addresses, side)
         return Event(side)
+
+    def side_stream(self, device: torch.device) -> Stream:
+        """Its later work follows the current stream's so far."""
+        stream = self.stream(device)
+        side = _side_stream(*stream.device)
+        Event(stream).precede(side)
+        return side
 
     def choose_device(
         self, wanted: torch.device | str | None, local_rank: int, makes_current: bool
     ) -> torch.device:
         """A rank's own: a GPU if there is one."""
+        wanted = wanted or os.environ.get("HALOTILE_DEVICE")
         device = torch.device(wanted or ("cuda" if torch.cuda.is_available() else "cpu"))
         self.place(device)
         if device.type == "cpu":

@@ -2,8 +2,11 @@
 on different groups are checked against each other too."""
 
 import os
+import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -12,22 +15,34 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halotile._abi import InvalidArgument, Unsupported
+from halotile._membership import Party
 from halotile.torch import _adapter
 from halotile.torch.ranks.flat import Flat, Pending
 from halotile.torch.ranks.group import current_world, join
 from halotile.torch.ranks.rendezvous import find_place
 
 Messages = list[tuple[Tensor, int]]
+WAITER = "halotile-futures"
 
 
 def _op_of(options: Any) -> str:
     kinds = dist.ReduceOp
     names = {"sum": kinds.SUM, "mean": kinds.AVG, "max": kinds.MAX, "min": kinds.MIN}
     given = getattr(options, "reduceOp", kinds.SUM if options is None else options)
+    if given == kinds.PREMUL_SUM:
+        return "sum"
     for name, kind in (names | {"product": kinds.PRODUCT}).items():
         if given == kind:
             return name
-    raise Unsupported("the reduction must be SUM, AVG, MAX, MIN or PRODUCT; scale before a SUM")
+    raise Unsupported("the reduction must be SUM, AVG, MAX, MIN, PRODUCT or PREMUL_SUM")
+
+
+def _term(tensor: Tensor, options: Any, in_place: bool = False) -> Tensor:
+    given: Any = getattr(options, "reduceOp", None)
+    if given is None or given != dist.ReduceOp.PREMUL_SUM:
+        return tensor
+    factor = given.__getstate__()[1]
+    return tensor.detach().mul_(factor) if in_place else tensor.detach() * factor
 
 
 def _is_async(options: Any) -> bool:
@@ -58,7 +73,7 @@ def _sendable(tensor: Tensor) -> Tensor:
 
 @cache
 def _waiter() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, "halotile-futures")
+    return ThreadPoolExecutor(1, WAITER)
 
 
 class Work(dist.Work):  # type: ignore[misc]
@@ -89,37 +104,58 @@ class Work(dist.Work):  # type: ignore[misc]
 
         start = torch.futures.Future()
         finished = start.then(finish)
-        _waiter().submit(start.set_result, None)
+        if threading.current_thread().name.startswith(WAITER):  # a callback, which may wait for it
+            start.set_result(None)
+        else:
+            _waiter().submit(start.set_result, None)
         return finished
 
 
+@dataclass
+class Batch:
+    flat: Flat
+    sends: Messages = field(default_factory=list)
+    receives: Messages = field(default_factory=list)
+    pending: Pending | None = None
+
+    def way(self, receives: bool) -> Messages:
+        return self.receives if receives else self.sends
+
+
 class Outbox:
-    """Sends and receives wait here for the next wait or collective, and then go as one call. So
-    ranks may send to each other before they receive."""
+    """Sends and receives wait here for the next wait or collective, and then go together. So ranks
+    may send to each other before they receive. A batch has one message each way for each peer,
+    which may then take them one by one."""
 
     def __init__(self) -> None:
-        self._open: tuple[Flat, Messages, Messages, list[Pending]] | None = None
+        self._batches: deque[Batch] = deque()
 
     def add(self, flat: Flat, tensor: Tensor, peer: int, receives: bool) -> Callable[[], Pending]:
-        if self._open and self._open[0] is not flat:
+        if self._batches and self._batches[0].flat is not flat:
             self.flush()
-        batch = self._open = self._open or (flat, [], [], [])
-        (batch[2] if receives else batch[1]).append((_sendable(tensor), peer))
+        tensor = _sendable(tensor if receives else tensor.contiguous())
+        _adapter.current.side_stream(tensor.device)  # another may be current by the flush
+        for batch in self._batches:
+            if all(peer != other for _, other in batch.way(receives)):
+                break
+        else:
+            self._batches.append(batch := Batch(flat))
+        batch.way(receives).append((tensor, peer))
 
         def pending() -> Pending:
-            if not batch[3]:
-                self._post(*batch)
-            return batch[3][0]
+            if batch.pending is None:
+                self.flush()
+            return batch.pending or self._post(batch)  # which was refused, and says why again
 
         return pending
 
     def flush(self) -> None:
-        if self._open:
-            self._post(*self._open)
+        while self._batches:
+            self._post(self._batches.popleft())
 
-    def _post(self, flat: Flat, sends: Messages, receives: Messages, posted: list[Pending]) -> None:
-        self._open = None
-        posted.append(flat.send_receive(sends, receives, beside=True))
+    def _post(self, batch: Batch) -> Pending:
+        batch.pending = batch.flat.send_receive(batch.sends, batch.receives, beside=True)
+        return batch.pending
 
 
 _outbox = Outbox()
@@ -149,11 +185,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def allreduce(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
-        return self._work(self.flat.all_reduce(tensors, _op_of(opts), _is_async(opts)), tensors)
+        terms = [_term(each, opts, in_place=True) for each in tensors]
+        return self._work(self.flat.all_reduce(terms, _op_of(opts), _is_async(opts)), tensors)
 
-    def broadcast(self, tensors: Sequence[Tensor], opts: Any) -> Work:
-        tensor = _sendable(tensors[0])
-        return self._work(self.flat.broadcast(tensor, opts.rootRank, _is_async(opts)), tensors)
+    def broadcast(self, tensors: Sequence[Tensor], opts: Any = 0) -> Work:
+        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+        tensor, root = _sendable(tensors[0]), getattr(opts, "rootRank", opts)
+        return self._work(self.flat.broadcast(tensor, root, _is_async(opts)), tensors)
 
     def all_gather_single_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
@@ -179,7 +217,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def reduce_scatter_single_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
-        splits = [(whole, part, None) for part, whole in zip(outputs, inputs, strict=True)]
+        splits = [
+            (_term(whole, opts), part, None) for part, whole in zip(outputs, inputs, strict=True)
+        ]
         return self._work(self.flat.reduce_scatter(splits, _op_of(opts), _is_async(opts)), outputs)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
@@ -188,14 +228,18 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def reduce_scatter(
         self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Any = None
     ) -> Work:
-        split = _joined(inputs[0]), outputs[0], _lengths(inputs[0])
+        split = _term(_joined(inputs[0]), opts), outputs[0], _lengths(inputs[0])
         return self._work(self.flat.reduce_scatter([split], _op_of(opts), _is_async(opts)), outputs)
 
     def reduce(self, tensors: Sequence[Tensor], opts: Any) -> Work:
         whole, flat = tensors[0], self.flat
         flat.require_rank("dst", opts.rootRank)
         counts = [whole.numel() * (rank == opts.rootRank) for rank in range(flat.size)]
-        split = whole, whole if flat.rank == opts.rootRank else whole.new_empty(0), counts
+        split = (
+            _term(whole, opts),
+            whole if flat.rank == opts.rootRank else whole.new_empty(0),
+            counts,
+        )
         return self._work(flat.reduce_scatter([split], _op_of(opts), _is_async(opts)), tensors)
 
     def all_to_all_single(
@@ -287,6 +331,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     group_name = property(getGroupName)
 
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device(kind) for kind in dict.fromkeys([self._flat.device.type, "cpu"])]
+
     def _get_backend(self, device: object) -> "ProcessGroup":
         return self
 
@@ -297,14 +345,14 @@ def create(options: Any) -> ProcessGroup:
     rank, size = options.group_rank, options.group_size
     ranks = tuple(options.global_ranks_in_group or range(size))
     world = current_world()
-    owns_job = world is None
+    owns_job, timeout = world is None, options.timeout.total_seconds()
+    late_seconds = 0 if os.environ.get("HALOTILE_LATE_SECONDS") else timeout
     if world is None:
         if ranks != tuple(range(size)):
             raise InvalidArgument(
                 'a subgroup asks for "halotile", but no job is open; give init_process_group that '
                 "backend, or call ht.init() on all ranks first"
             )
-        timeout = options.timeout.total_seconds()
         seconds = float(os.environ.get("HALOTILE_JOIN_SECONDS") or min(timeout, 300))
         local_rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or rank)
         world = join(
@@ -312,11 +360,12 @@ def create(options: Any) -> ProcessGroup:
             rank=rank,
             size=size,
             join_seconds=seconds,
-            late_seconds=0 if os.environ.get("HALOTILE_LATE_SECONDS") else timeout,
+            late_seconds=late_seconds,
             **find_place(options.store, rank, size, seconds),
         )
     if max(ranks) >= world.size or ranks[rank] != world.rank:
         raise InvalidArgument(
             f"torch.distributed makes this rank {ranks[rank]}, but ht.init() made it {world}"
         )
-    return ProcessGroup(Flat(world.flat.job, ranks, world.device), owns_job)
+    party = Party(ranks, "" if owns_job else options.group_id[-64:], late_seconds)
+    return ProcessGroup(Flat(world.flat.job, party, world.device), owns_job)

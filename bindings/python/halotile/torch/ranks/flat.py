@@ -3,6 +3,7 @@ its logical order, whatever its strides."""
 
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from halotile import _abi
 from halotile._abi import InvalidArgument, Unsupported, check, library
-from halotile._membership import Job
+from halotile._membership import Job, Party
 from halotile._stream import Event, Stream
 from halotile.torch import _adapter
 from halotile.torch._op import CODES
@@ -78,15 +79,20 @@ class Pending:
 class Flat:
     """With `beside`, a call runs on a stream of its own."""
 
-    def __init__(self, job: Job, ranks: tuple[int, ...], device: torch.device) -> None:
-        job.handle(ranks)
-        self.job, self.ranks, self.device = job, ranks, device
-        self.rank, self.size = ranks.index(job.rank), len(ranks)
+    def __init__(self, job: Job, party: Party, device: torch.device) -> None:
+        job.handle(party)
+        self.job, self.party, self.device = job, party, device
+        self.rank, self.size = party.ranks.index(job.rank), len(party.ranks)
         self._running: list[Pending] = []  # since the caller may drop them
+
+    @cached_property
+    def backward(self) -> "Flat":
+        """The same ranks under another name, so that gradients never meet a forward call."""
+        return Flat(self.job, self.party._replace(name="gradients"), self.device)
 
     def handle(self) -> ctypes.c_void_p:
         self.job.mark_caller(("halotile", "torch", "accelerate"))
-        return self.job.handle(self.ranks)
+        return self.job.handle(self.party)
 
     def _run(
         self,
@@ -99,6 +105,11 @@ class Flat:
         """`call` takes the group, an array of the tensors, those read first, and the stream."""
         given = [*read, *written]
         device = device or require_ordinary(given)
+        if device.type != "cpu" and device != self.device and self.size > 1:
+            raise InvalidArgument(
+                f"the tensors are on {device}, but this rank joined with {self.device}; give that "
+                "device to ht.init(), or set HALOTILE_DEVICE before init_process_group"
+            )
         dense = [each if each.is_contiguous() else each.detach().contiguous() for each in given]
         group = self.handle()
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from halotile import _abi
-from halotile._abi import NO_ACTIVATION, SILU, InvalidArgument
-from halotile._membership import Job, read_launcher
+from halotile._abi import NO_ACTIVATION, SILU, InvalidArgument, RankMismatch
+from halotile._membership import Job, Party, read_launcher
 from halotile.torch import _adapter, functional
 from halotile.torch.ranks import differentiable as maps
 from halotile.torch.ranks import spatial
@@ -67,7 +67,14 @@ class Group:
     def _sizes(self, parts: Sequence[Tensor], dim: int, sizes: Counts) -> list[list[int]]:
         lengths = [_length(each, dim) for each in parts]
         if sizes is None:
-            return self.flat.sizes_of(lengths)
+            rest = [[*each.movedim(dim, 0).shape[1:]] for each in parts]
+            *found, rests = self.flat.sizes_of([*lengths, zlib.crc32(str(rest).encode())])
+            if odd := [rank for rank, each in enumerate(rests) if each != rests[self.rank]]:
+                raise RankMismatch(
+                    f"rank {self.rank} has {[list(each.shape) for each in parts]}, but rank "
+                    f"{odd[0]} differs from that in another dimension than {dim}"
+                )
+            return found
         self.flat.require_counts(sizes)
         for length in lengths:
             if length != sizes[self.rank]:
@@ -84,7 +91,7 @@ class Group:
         parts = _listed(tensors)
         by_tensor = self._sizes(parts, dim, sizes)
         there = maps.gather(self.flat, dim, by_tensor)
-        back = maps.scatter(self.flat, dim, by_tensor, "sum")
+        back = maps.scatter(self.flat.backward, dim, by_tensor, "sum")
         return _as_given(tensors, maps.linear(there, back, parts))
 
     def reduce_scatter(
@@ -101,13 +108,13 @@ class Group:
                     f"of dimension {dim}"
                 )
         there = maps.scatter(self.flat, dim, by_tensor, op)
-        back = maps.gather(self.flat, dim, by_tensor, self.size if op == "mean" else 1)
+        back = maps.gather(self.flat.backward, dim, by_tensor, self.size if op == "mean" else 1)
         return _as_given(tensors, maps.linear(there, maps.only_if_linear(op, back), wholes))
 
     def all_reduce(self, tensors: Tensors, op: str = "sum") -> Tensors:
         """In place. `op` is sum, mean, max, min or product."""
-        reduce = maps.reduce(self.flat, op)
-        maps.in_place(reduce, maps.only_if_linear(op, reduce), _listed(tensors))
+        there, back = maps.reduce(self.flat, op), maps.reduce(self.flat.backward, op)
+        maps.in_place(there, maps.only_if_linear(op, back), _listed(tensors))
         return tensors
 
     def start_all_reduce(self, tensors: Tensor | Sequence[Tensor], op: str = "sum") -> Pending:
@@ -117,7 +124,7 @@ class Group:
     def broadcast(self, tensor: Tensor, root: int = 0) -> Tensor:
         """In place."""
         require_ordinary([tensor])
-        maps.in_place(maps.spread(self.flat, root), maps.sum_at(self.flat, root), [tensor])
+        maps.in_place(maps.spread(self.flat, root), maps.sum_at(self.flat.backward, root), [tensor])
         return tensor
 
     def all_to_all(self, tensor: Tensor, sizes: Counts = None) -> Tensor:
@@ -131,7 +138,7 @@ class Group:
         received = self.flat.sizes_of(sent)[self.rank]
         there, back = (
             maps.shuffle(self.flat, sent, received),
-            maps.shuffle(self.flat, received, sent),
+            maps.shuffle(self.flat.backward, received, sent),
         )
         return maps.linear(there, back, [tensor])[0]
 
@@ -237,8 +244,8 @@ class Group:
         """Some ranks, this one among them, numbered in that order. It waits for nobody."""
         for rank in ranks:
             self.flat.require_rank("a rank", rank)
-        members = tuple(self.flat.ranks[rank] for rank in ranks)
-        return Group(Flat(self.flat.job, members, self.device))
+        members = tuple(self.flat.party.ranks[rank] for rank in ranks)
+        return Group(Flat(self.flat.job, Party(members), self.device))
 
     def mesh(self, spatial: int) -> tuple["Group", "Group"]:
         """This rank's data group and spatial group. Neighbouring ranks share an image."""
@@ -281,6 +288,8 @@ def current_world() -> Group | None:
 def join(device: torch.device, **fields: Any) -> Group:
     """The keywords are fields of ht_group_desc."""
     global _world
+    if _world is not None:
+        _adapter.forget_streams()
     place = _adapter.current.place(device) if device.type != "cpu" else (_abi.CPU, 0)
     if device.type != "cpu":
         # The choices follow some lines that describe the machine.

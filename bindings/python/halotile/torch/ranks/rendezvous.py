@@ -20,11 +20,16 @@ def _host() -> str:
     return f"{boot} {os.stat('/proc/self/ns/net').st_ino} {os.geteuid()}"
 
 
-def _free_address() -> str:
-    host = os.environ.get("MASTER_ADDR") or socket.gethostname()
+def _free_port() -> str:
     with socket.socket() as probe:
         probe.bind(("", 0))
-        port = probe.getsockname()[1]
+        return str(probe.getsockname()[1])
+
+
+def _address(first_host: str, port: str) -> str:
+    """Each host may have its own name for rank 0's, which may call itself localhost."""
+    host = os.environ.get("MASTER_ADDR") or first_host
+    host = {"localhost": "0.0.0.0", "127.0.0.1": "0.0.0.0", "::1": "::"}.get(host, host)
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
@@ -51,7 +56,7 @@ def find_place(store: Any, rank: int, size: int, seconds: float) -> dict[str, st
         elif len({store.get(key) for key in keys}) == 1:
             place["name"] = f"torch-{secrets.token_hex(16)}"
         else:
-            place["address"] = os.environ.get("HALOTILE_ADDRESS") or _free_address()
+            place |= {"host": socket.gethostname(), "port": _free_port()}
         store.set(f"{prefix}place", json.dumps(place))
     elif _missing(store, [f"{prefix}0"], seconds) or _missing(
         store, [f"{prefix}place"], seconds + 5
@@ -60,4 +65,7 @@ def find_place(store: Any, rank: int, size: int, seconds: float) -> dict[str, st
     found: dict[str, str] = json.loads(store.get(f"{prefix}place"))
     if "error" in found:
         raise Timeout(found["error"])
+    if "port" in found:
+        usual = _address(found.pop("host"), found.pop("port"))
+        found["address"] = os.environ.get("HALOTILE_ADDRESS") or usual
     return found
