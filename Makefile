@@ -90,7 +90,8 @@ lint: reference
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy
 	@echo clang-tidy; printf '%s\n' $(filter %.c %.cpp,$(C_FILES)) | \
-		xargs -P $(JOBS) -n 1 clang-tidy -p $(BUILD) --quiet --extra-arg=-fno-caret-diagnostics
+		xargs -P $(JOBS) -n 1 "$$(command -v clang-tidy-22 || echo clang-tidy)" -p $(BUILD) --quiet \
+		--extra-arg=-fno-caret-diagnostics
 
 format: reference
 	@$(PACKAGES) lint

@@ -6,6 +6,10 @@
 # With --report it only says what is missing.
 set -euo pipefail
 
+# Version 22 passes over the system's headers, which makes it three times as fast.
+tidy=clang-tidy
+if apt-cache show clang-tidy-22 >/dev/null 2>&1; then tidy=clang-tidy-22; fi
+
 report_only=false
 wanted=()
 for group in "$@"; do
@@ -17,7 +21,7 @@ for group in "$@"; do
     test) wanted+=(libgtest-dev libgmock-dev pkg-config python3-venv ca-certificates
                    libgloo-dev iproute2) ;;
     bench) wanted+=(libbenchmark-dev python3-venv ca-certificates) ;;
-    lint) wanted+=(clang-format clang-tidy shellcheck) ;;
+    lint) wanted+=(clang-format "$tidy" shellcheck) ;;
     *) echo "$0: there is no group '$group'; use build, demo, test, bench or lint" >&2; exit 2 ;;
   esac
 done

@@ -39,6 +39,7 @@ constexpr Number combine(ht_reduction reduction, Number a, Number b) {
   if (reduction == HT_MIN) return a < b || is_nan ? a : b;
   // Unsigned arithmetic wraps.
   using Wide = std::conditional_t<std::is_integral_v<Number>, uint64_t, Number>;
+  // NOLINTNEXTLINE(bugprone-signed-char-misuse): int8 is a number here, and keeps its sign
   const auto left = static_cast<Wide>(a), right = static_cast<Wide>(b);
   return static_cast<Number>(reduction == HT_PRODUCT ? left * right : left + right);
 }
