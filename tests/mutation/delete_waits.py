@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-SOURCES = ("comm/shards.cpp", "comm/buffer_pool.hpp", "comm/group.cpp")
+SOURCES = ("comm/shards.cpp", "comm/buffer_pool.hpp", "comm/job.cpp")
 WAIT = re.compile(r"\b\w+\.wait\([^;]*\);")
 TESTS = "Order.*:ShardOrder.*:Training.*"
 
