@@ -290,6 +290,21 @@ TEST(Subsets, MakeAMeshInAnyOrderOfRanks) {
   });
 }
 
+TEST(Subsets, AreAllToldApart) {
+  run_ranks({4}, [](Rank& rank) {
+    for (int members = 1; members < 16; ++members) {
+      if ((members >> rank.index & 1) == 0) continue;
+      std::vector<int32_t> ranks;
+      for (int each = 0; each < 4; ++each)
+        if ((members >> each & 1) != 0) ranks.push_back(each);
+      const Rank some(subset(rank, ranks));
+      const Tensor bits = floats(std::vector<double>(members, 1 << rank.index));
+      some.stream.finish(ht_all_reduce(some, bits, HT_SUM, some.stream));
+      EXPECT_TRUE(is_all(bits.read(), members));
+    }
+  });
+}
+
 TEST(Subsets, GoOnAfterRankZeroIsDone) {
   run_ranks({3}, [](Rank& rank) {
     if (rank.index == 0) return;
