@@ -8,6 +8,7 @@
 
 #include "halotile/halotile.h"
 #include "train/base/console.hpp"
+#include "train/device/hardware.hpp"
 #include "train/run/commands.hpp"
 
 namespace {
@@ -41,7 +42,7 @@ void add_sample_options(CLI::App& command, train::SampleOptions& options) {
   command.add_option("--device", options.device, "auto takes a GPU if there is one")
       ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
   command.add_option("--ranks", options.ranks, "Processes")
-      ->check(CLI::Range(1, int{HT_MAX_RANKS}));
+      ->check(CLI::Range(1, train::kMostOwnRanks));
   command.add_option("--threads", options.threads, "For each rank; 0 shares out the processors")
       ->check(CLI::Range(0, 1024));
   for (const char* name : {"--labels", "--rows", "--steps", "--seed", "--ranks", "--threads"})

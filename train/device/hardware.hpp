@@ -8,6 +8,9 @@
 
 namespace train {
 
+// That the program starts by itself, so that a slip cannot flood the host.
+constexpr int kMostOwnRanks = 64;
+
 // Read once, so that all ranks load the same.
 struct TuningFile {
   fs::path path;  // empty if there is none

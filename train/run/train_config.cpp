@@ -42,7 +42,7 @@ void read_running(TrainConfig& config, Settings& settings) {
   if (const char* usual = std::getenv("HALOTILE_TUNING");
       usual != nullptr && config.tuning.path.empty())
     config.tuning.path = usual;
-  config.ranks = static_cast<int>(settings.integer("ranks", 1, 1, HT_MAX_RANKS));
+  config.ranks = static_cast<int>(settings.integer("ranks", 1, 1, kMostOwnRanks));
   config.threads = static_cast<int>(settings.integer("threads", 0, 0, 1024));
   config.save_every = settings.integer("save_every", 1000, 0, kMaxSteps);
   config.keep_checkpoints = settings.integer("keep_checkpoints", 2, 1, kMaxSteps);
