@@ -220,7 +220,7 @@ OnGpu::OnGpu(int index) : index_(index), callers_(index) {
 
 // A thread that never chose a GPU counts as on GPU 0. Choosing that one would make a context there,
 // which takes some hundred megabytes of another rank's card.
-OnGpu::~OnGpu() {
+OnGpu::~OnGpu() {  // NOLINT(bugprone-exception-escape): the constructor has made contexts()
   if (!caller_had_context_)
     contexts().set(nullptr);
   else if (callers_ != index_)

@@ -203,6 +203,7 @@ void Hub::complete_trade() {
   if (!std::ranges::all_of(seats_, [](const Seat& seat) { return seat.offer.has_value(); })) return;
   for (size_t to = 0; to < seats_.size(); ++to) {
     std::vector<std::string> texts;
+    texts.reserve(seats_.size());
     for (const Seat& from : seats_)
       texts.push_back(from.offer.value()[from.offer.value().size() == 1 ? 0 : to]);
     seats_[to].connection.post(Letter(Topic::trade).texts(texts));

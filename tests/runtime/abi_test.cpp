@@ -21,9 +21,10 @@ TEST(Abi, RunsAnOpFromC99) {
 }
 
 TEST(Abi, VersionHasThreeNumbers) {
-  unsigned major = 0, minor = 0, patch = 0;
-  char rest = 0;
-  EXPECT_EQ(std::sscanf(ht_version(), "%u.%u.%u%c", &major, &minor, &patch, &rest), 3);
+  int length = 0;
+  std::sscanf(ht_version(), "%*[0-9].%*[0-9].%*[0-9]%n", &length);
+  EXPECT_GE(length, 5);
+  EXPECT_EQ(ht_version()[length], '\0');
 }
 
 }  // namespace

@@ -23,7 +23,7 @@ class Streams : public testing::Test {
   const SlowWork slow{};
   const FailingWork failing{41}, failing_later{42};
   const Tensor a = cell(0), b = cell(0), one = cell(1);
-  const Stream first{}, second{}, third{};
+  const Stream first, second, third;
 };
 
 TEST_F(Streams, CallReturnsBeforeItsWorkIsDone) {

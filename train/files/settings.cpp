@@ -141,7 +141,7 @@ const Json& Settings::list(const std::string& key, const Json& value) const {
   const bool lacks_brackets =
       value.is_string() && scalar(key, value).find(',') != std::string::npos;
   if (value.is_object() || lacks_brackets) refuse(key, "must be a list in brackets, as in [a, b]");
-  return value;
+  return value;  // NOLINT(bugprone-return-const-ref-from-parameter): it lies in object_
 }
 
 int64_t Settings::to_integer(const std::string& key, const Json& value, int64_t low,

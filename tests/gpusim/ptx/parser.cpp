@@ -154,7 +154,7 @@ class KernelParser {
       return;
     }
     for (; in_.peek() != ";"; in_.accept(",")) statement.operands.push_back(parse_operand());
-    statement.text = {start, in_.peek().data()};
+    statement.text = {start, std::to_address(in_.peek().begin())};
     function_.statements.push_back(std::move(statement));
   }
 
