@@ -1,5 +1,5 @@
-// Entry points of shards.h.
-#include "comm/shards.hpp"
+// Entry points of shards.h and agenda.h.
+#include "comm/shards/shards.hpp"
 
 #include "capi/handles.hpp"
 #include "runtime/sized_struct.hpp"
@@ -9,6 +9,10 @@ using ht::required;
 
 struct ht_shards : ht::Shards {
   using Shards::Shards;
+};
+
+struct ht_agenda {
+  std::shared_ptr<ht::Agenda> shared;
 };
 
 namespace {
@@ -28,7 +32,9 @@ ht_status ht_shards_create(const ht_shards_desc* desc, ht_group* group, const ht
                            ht_shards** shards) {
   return guard(__func__, [&] {
     ht_shards*& result = required(shards, "shards");
-    result = new ht_shards(ht::read_struct(desc, "desc"), required(group, "group"),
+    const ht_shards_desc own = ht::read_struct(desc, "desc");
+    result = new ht_shards(own, required(group, "group"),
+                           own.agenda != nullptr ? own.agenda->shared : nullptr,
                            required(stream, "stream"));
   });
 }
@@ -90,4 +96,59 @@ ht_status ht_shards_zero_gradients(ht_shards* shards, ht_stream* stream) {
 ht_status ht_shards_gradient_norm(ht_shards* shards, const ht_tensor* scale, const ht_tensor* norm,
                                   ht_stream* stream) {
   return on_shards(__func__, shards, stream, &ht::Shards::gradient_norm, scale, norm);
+}
+
+ht_status ht_shards_measure(const ht_shards_desc* desc, int32_t ranks, ht_shards_needs* needs) {
+  return guard(__func__, [&] {
+    ht::write_struct(ht::ShardLayout(ht::read_struct(desc, "desc"), ranks).needs(), needs, "needs");
+  });
+}
+
+ht_status ht_shards_place(const ht_shards* shards, int32_t parameter, ht_parameter_place* place) {
+  return guard(__func__, [&] {
+    ht::write_struct(required(shards, "shards").place(parameter), place, "place");
+  });
+}
+
+ht_status ht_shards_expire(ht_shards* shards, ht_stream* stream) {
+  return on_shards(__func__, shards, stream, &ht::Shards::expire);
+}
+
+ht_status ht_shards_copy(ht_shards* shards, int32_t unit, ht_workspace memory, ht_stream* stream) {
+  return on_shards(__func__, shards, stream, &ht::Shards::copy, unit, memory);
+}
+
+ht_status ht_shards_offer_gradients(ht_shards* shards, int32_t unit, const uint8_t* used,
+                                    ht_stream* stream) {
+  return on_shards(__func__, shards, stream, &ht::Shards::offer_gradients, unit, used);
+}
+
+ht_status ht_shards_finish_gradients(ht_shards* shards, uint8_t* used, ht_stream* stream) {
+  return on_shards(__func__, shards, stream, &ht::Shards::finish_gradients, used);
+}
+
+ht_status ht_shards_norm(ht_shards* shards, const void* const* arrays, const ht_tensor* norm,
+                         ht_stream* stream) {
+  return on_shards(__func__, shards, stream, &ht::Shards::norm_of, arrays, norm);
+}
+
+ht_status ht_agenda_create(ht_group* group, ht_agenda** agenda) {
+  return guard(__func__, [&] {
+    ht_agenda*& result = required(agenda, "agenda");
+    result = new ht_agenda{std::make_shared<ht::Agenda>(required(group, "group"))};
+  });
+}
+
+ht_status ht_agenda_destroy(ht_agenda* agenda) {
+  return guard(__func__, [&] { delete agenda; });
+}
+
+ht_status ht_agenda_declare(ht_agenda* agenda, int64_t steps, int64_t microbatches) {
+  return guard(__func__, [&] { required(agenda, "agenda").shared->declare(steps, microbatches); });
+}
+
+ht_status ht_agenda_settle(ht_agenda* agenda, ht_stage stage, ht_stream* stream) {
+  return guard(__func__, [&] {
+    required(agenda, "agenda").shared->settle(stage, required(stream, "stream"));
+  });
 }

@@ -1,5 +1,7 @@
 #include "comm/algorithms.hpp"
 
+#include <algorithm>
+
 namespace ht {
 namespace {
 
@@ -11,6 +13,7 @@ struct Piece {
   Range elements;  // from the start of the part
   int64_t offset;
 
+  size_t bytes() const { return elements.count * size_of(split->dtype); }
   Bytes in_whole(int owner) const {
     return bytes_of(split->place_of(owner).data(), split->dtype, elements);
   }
@@ -45,18 +48,28 @@ class Cursor {
   std::vector<Piece> pieces_;
 };
 
+// Where a rank's data comes in the sum, or -1.
+int term_of(int rank, const Reduction& reduction) {
+  if (reduction.only.empty()) return rank;
+  const auto found = std::ranges::lower_bound(reduction.only, rank);
+  return found != reduction.only.end() && *found == rank
+             ? static_cast<int>(found - reduction.only.begin())
+             : -1;
+}
+
 void reduce_round(Channel& channel, const std::vector<Cursor>& owners, int64_t share,
                   Reduction reduction) {
-  const int rank = channel.rank();
+  const int rank = channel.rank(), own_term = term_of(rank, reduction);
+  const int terms =
+      reduction.only.empty() ? channel.size() : static_cast<int>(reduction.only.size());
   const std::vector<Piece>& own = owners[rank].pieces();
   for (int peer = 0; peer < channel.size(); ++peer) {
     if (peer == rank) continue;
-    if (rank < reduction.contributors)
+    if (own_term >= 0)
       for (const Piece& piece : owners[peer].pieces()) channel.send(peer, piece.in_whole(peer));
-    if (peer < reduction.contributors)
+    if (const int term = term_of(peer, reduction); term >= 0)
       for (const Piece& piece : own)
-        channel.receive(peer, channel.inbox().subspan(peer * share + piece.offset,
-                                                      piece.in_whole(rank).size()));
+        channel.receive(peer, channel.inbox().subspan(term * share + piece.offset, piece.bytes()));
   }
   channel.exchange();
   for (const Piece& piece : own)
@@ -65,11 +78,11 @@ void reduce_round(Channel& channel, const std::vector<Cursor>& owners, int64_t s
                   .elements = piece.elements.count,
                   .output = bytes_of(piece.split->part, piece.split->dtype, piece.elements).data(),
                   .accumulates = reduction.accumulates,
-                  .terms = reduction.contributors,
+                  .terms = terms,
                   .arrivals = channel.size() > 1 ? channel.inbox().data() + piece.offset : nullptr,
                   .spacing = share,
-                  .own_index = rank,
-                  .own = piece.in_whole(rank).data()});
+                  .own_index = own_term,
+                  .own = own_term >= 0 ? piece.in_whole(rank).data() : nullptr});
 }
 
 // Right after a round's reduction, while its results are still in the cache.
@@ -99,12 +112,24 @@ void gather_parts(Channel& channel, std::span<const Split> splits) {
   for (const Split& split : splits) channel.copy(split.own(rank), split.place_of(rank).data());
 }
 
+void gather_parts_at(Channel& channel, const Split& split, std::span<const int> askers) {
+  if (std::ssize(askers) == channel.size()) return gather_parts(channel, {&split, 1});
+  const int rank = channel.rank();
+  const bool asks = std::ranges::binary_search(askers, rank);
+  for (const int asker : askers)
+    if (asker != rank) channel.send(asker, split.own(rank));
+  for (int peer = 0; asks && peer < channel.size(); ++peer)
+    if (peer != rank) channel.receive(peer, split.place_of(peer));
+  channel.exchange();
+  if (asks) channel.copy(split.own(rank), split.place_of(rank).data());
+}
+
 void reduce_to_owners(Channel& channel, std::span<const Split> splits, Reduction reduction) {
   if (!reduction.accumulates && channel.size() == 1) {
     for (const Split& split : splits) channel.copy(split.all(), split.part);
     return;
   }
-  if (!reduction.accumulates && reduction.contributors == channel.size() &&
+  if (!reduction.accumulates && reduction.only.empty() &&
       channel.try_inexact_reduce(splits, reduction.kind, reduction.to_all))
     return;
 

@@ -8,11 +8,14 @@ namespace ht {
 // Fills each rank's place in each whole from its part.
 void gather_parts(Channel& channel, std::span<const Split> splits);
 
+// The same for some ranks, in order. The others have no whole.
+void gather_parts_at(Channel& channel, const Split& split, std::span<const int> askers);
+
 struct Reduction {
   ht_reduction kind;
-  int contributors;          // the ranks from 0 whose data counts
-  bool accumulates = false;  // whether a part holds an earlier result, which then comes first
-  bool to_all = false;       // whether each whole gets all parts; they must then be in place
+  bool accumulates = false;   // whether a part holds an earlier result, which then comes first
+  bool to_all = false;        // whether each whole gets all parts; they must then be in place
+  std::span<const int> only;  // if not all count: those that do, in order. The rest have no whole
 };
 
 // Sends each place in each whole to its owner, which folds what it gets into its part in rank

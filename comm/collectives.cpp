@@ -141,7 +141,7 @@ void reduce_scatter(const Group& group, std::span<const ht_split> splits, ht_red
       concat("reduce_scatter (", check_reduction(reduction, checked.splits), ")"), checked.splits);
   group.enqueue(stream, std::move(signature), std::move(checked.outputs),
                 [all = std::move(checked.splits), reduction](Channel& channel) {
-                  reduce_to_owners(channel, all, {reduction, channel.size()});
+                  reduce_to_owners(channel, all, {reduction});
                 });
 }
 
@@ -160,7 +160,7 @@ void all_reduce(const Group& group, std::span<const ht_tensor> tensors, ht_reduc
       signature_of(concat("all_reduce (", check_reduction(reduction, splits), ")"), splits);
   group.enqueue(stream, std::move(signature), std::move(outputs),
                 [all = std::move(splits), reduction](Channel& channel) {
-                  reduce_to_owners(channel, all, {reduction, channel.size(), false, true});
+                  reduce_to_owners(channel, all, {.kind = reduction, .to_all = true});
                 });
 }
 

@@ -151,11 +151,20 @@ void Job::tell(ht_group_listener listener, void* data) {
 }
 
 void Job::abort(const std::string& reason) {
-  const Error error(HT_RANK_FAILED, concat("rank ", rank(), " of ", size(), " gave up: ", reason));
+  fail_with({HT_RANK_FAILED, concat("rank ", rank(), " of ", size(), " gave up: ", reason)});
+}
+
+void Job::fail_with(const Error& error) {
   if (member_)
     member_->fail_job(error);
   else
     failure_->set(error);
+}
+
+Ballots Job::vote(const Party& party, std::vector<int64_t> ballot) {
+  failure_->throw_if_set();
+  if (party.ranks.size() == 1) return {std::move(ballot)};
+  return member_->vote(Party(party.ranks, concat(party.name, kVotes), party.late_seconds), ballot);
 }
 
 void Job::require_lane(const Stream& stream) const {

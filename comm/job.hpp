@@ -36,6 +36,12 @@ class Job {
   Journal& journal() { return journal_; }
   const Failure& failure() const { return *failure_; }
   void abort(const std::string& reason);
+  // With the error that all ranks are to get.
+  void fail_with(const Error& error);
+
+  // Waits for a ballot from each of the party. This is no call, so the host does not wait for
+  // those.
+  Ballots vote(const Party& party, std::vector<int64_t> ballot);
 
   // Refuses a stream that cannot reach other ranks.
   void require_lane(const Stream& stream) const;

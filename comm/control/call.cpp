@@ -25,9 +25,11 @@ std::string name_ranks(std::vector<int64_t> ranks) {
 }
 
 std::string name_meeting(const Party& party, uint64_t number, int job_size) {
-  return concat("collective ", number,
+  const bool votes = party.name.ends_with(kVotes);
+  const std::string name = party.name.substr(0, party.name.size() - (votes ? kVotes.size() : 0));
+  return concat(votes ? "vote " : "collective ", number,
                 std::ssize(party.ranks) == job_size ? "" : " of " + name_ranks(party.ranks),
-                party.name.empty() ? "" : concat(" in the group '", party.name, "'"));
+                name.empty() ? "" : concat(" in the group '", name, "'"));
 }
 
 std::string describe(const Call& call, int job_size) {

@@ -43,6 +43,13 @@ struct Call {
   std::string place;  // as the user last marked it
 };
 
+// What each of a party said in a vote.
+using Ballots = std::vector<std::vector<int64_t>>;
+// Ends the name of a party's twin, under which its votes are counted apart from its calls.
+constexpr std::string_view kVotes = "\nvotes";
+constexpr const char* kVoteLabel =
+    "the use of a sharded model (which each rank must run too, or serve from the group's barrier)";
+
 // "rank 1", "ranks 0 and 2", or the first few and a count of the rest.
 std::string name_ranks(std::vector<int64_t> ranks);
 // "collective 5", and if it is not the whole job's, whose.

@@ -12,7 +12,7 @@
 namespace ht {
 
 // "halotil" and a version, which changes with any message or transport.
-constexpr uint64_t kProtocol = 0x68616c6f74696c02;
+constexpr uint64_t kProtocol = 0x68616c6f74696c03;
 
 constexpr size_t kMaxHelloBytes = 8 << 10, kMaxMessageBytes = 1 << 20;
 
@@ -27,6 +27,7 @@ enum class Topic : uint8_t {
   warning,    // text
   failure,    // status, text
   leave,      // from the hub: how many of the rank's calls it has seen finish
+  vote,       // party, calls made, place, ballot. Back: the distinct ballots, and who cast which
 };
 
 // What reading throws if a message breaks the format.

@@ -185,6 +185,9 @@ void Hub::handle(int rank, Reader& message) {
   switch (message.topic()) {
     case Topic::party: return ledger_.add_party(message);
     case Topic::call: return ledger_.add_call(rank, message);
+    case Topic::vote:
+      if (const auto tally = ledger_.add_vote(rank, message)) announce(*tally);
+      return;
     case Topic::failure: throw message.failure();
     case Topic::beat:
       return ledger_.update(
@@ -210,6 +213,23 @@ void Hub::complete_trade() {
   }
   for (Seat& seat : seats_) seat.offer.reset();
   trading_.renew();
+}
+
+// Ranks mostly vote alike, so the answer hardly grows with their number.
+void Hub::announce(const Ledger::Tally& tally) {
+  std::map<std::vector<int64_t>, int64_t> numbers;
+  for (const std::vector<int64_t>& ballot : tally.ballots) numbers.try_emplace(ballot);
+  Letter letter(Topic::vote);
+  letter.word(numbers.size());
+  for (int64_t next = 0; auto& [ballot, number] : numbers) {
+    letter.words(ballot);
+    number = next++;
+  }
+  std::vector<int64_t> cast;
+  cast.reserve(tally.ballots.size());
+  for (const std::vector<int64_t>& ballot : tally.ballots) cast.push_back(numbers[ballot]);
+  letter.words(cast);
+  for (const int64_t rank : tally.party->ranks) seats_[rank].connection.post(letter);
 }
 
 void Hub::review_set_up() {

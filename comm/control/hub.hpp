@@ -41,6 +41,7 @@ class Hub {
   void hear(int rank);
   void handle(int rank, Reader& message);
   void complete_trade();
+  void announce(const Ledger::Tally& tally);
   void review_set_up();
   void review();
   bool may_close();

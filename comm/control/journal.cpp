@@ -66,6 +66,11 @@ bool Journal::has_unfinished_call() const {
   return furthest(&Progress::finished) < added();
 }
 
+std::pair<uint64_t, std::string> Journal::position() const {
+  const std::lock_guard lock(mutex_);
+  return {added(), place_};
+}
+
 std::string Journal::history(int job_size, bool failed) const {
   const std::lock_guard lock(mutex_);
   const uint64_t finished = furthest(&Progress::finished), started = furthest(&Progress::started);

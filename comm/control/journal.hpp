@@ -33,6 +33,8 @@ class Journal {
   // The latest call, if there have been more than `count`.
   std::optional<Call> call_beyond(uint64_t count) const;
   bool has_unfinished_call() const;
+  // The number of calls made, and the place last marked.
+  std::pair<uint64_t, std::string> position() const;
 
   std::string history(int job_size, bool failed) const;
 

@@ -26,6 +26,12 @@ void Ledger::add_party(Reader& message) {
   accounts_.emplace(party->id, std::move(account));
 }
 
+Ledger::Account& Ledger::account_of(int rank, uint64_t party) {
+  const auto found = accounts_.find(party);
+  if (found == accounts_.end() || !found->second.started.contains(rank)) throw Garbled();
+  return found->second;
+}
+
 void Ledger::add_call(int rank, Reader& message) {
   Rank& caller = ranks_[rank];
   ++caller.started;
@@ -36,9 +42,7 @@ void Ledger::add_call(int rank, Reader& message) {
   if (meetings == 0) throw Garbled();
   caller.latest.meetings.resize(meetings);
   for (Meeting& meeting : caller.latest.meetings) {
-    const auto found = accounts_.find(message.word());
-    if (found == accounts_.end() || !found->second.started.contains(rank)) throw Garbled();
-    Account& account = found->second;
+    Account& account = account_of(rank, message.word());
     meeting.party = account.party;
     meeting.number = ++account.started[rank];
     Signature& said = meeting.signature;
@@ -65,6 +69,26 @@ void Ledger::add_call(int rank, Reader& message) {
     }
     if (++round.present == party.size()) settle(account);
   }
+}
+
+std::optional<Ledger::Tally> Ledger::add_vote(int rank, Reader& message) {
+  Account& account = account_of(rank, message.word());
+  if (account.started[rank]++ != account.settled) throw Garbled();
+  ranks_[rank].made_before_vote = message.word();
+  const std::string place(message.text());
+  const std::vector<int64_t>& party = account.party->ranks;
+  if (account.open.empty()) {
+    account.clock = new_clock(account.party.get());
+    account.open.push_back(
+        {.factions = {{kVoteLabel, 0, place}}, .ballots = Ballots(party.size())});
+  }
+  Round& round = account.open.front();
+  round.factions.front().ranks.push_back(rank);
+  round.ballots[std::ranges::find(party, rank) - party.begin()] = message.words();
+  if (++round.present < party.size()) return std::nullopt;
+  Tally tally{account.party, std::move(round.ballots)};
+  settle(account);
+  return tally;
 }
 
 void Ledger::update(int rank, Journal::State state) { ranks_[rank].state = std::move(state); }
@@ -255,10 +279,15 @@ std::optional<Ledger::Warning> Ledger::review_transfer(int rank) {
 std::vector<Ledger::Warning> Ledger::review() {
   holders_.clear();
   for (Rank& rank : ranks_) rank.waits_in.clear();
-  for (auto& [id, account] : accounts_)
-    if (!account.open.empty())
-      for (const Faction& faction : account.open.front().factions)
-        for (const int64_t rank : faction.ranks) ranks_[rank].waits_in.push_back(&account);
+  for (auto& [id, account] : accounts_) {
+    if (account.open.empty()) continue;
+    const Round& round = account.open.front();
+    for (const Faction& faction : round.factions)
+      for (const int64_t rank : faction.ranks)
+        // A vote holds the host, whose streams may yet start the calls that it made before.
+        if (Rank& it = ranks_[rank]; round.ballots.empty() || it.started >= it.made_before_vote)
+          it.waits_in.push_back(&account);
+  }
   pass_on_waits_of_batches();
 
   std::vector<Warning> warnings;

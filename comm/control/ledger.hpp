@@ -23,6 +23,12 @@ class Ledger {
   // These two read what Member writes.
   void add_party(Reader& message);
   void add_call(int rank, Reader& message);
+  struct Tally {
+    std::shared_ptr<const Party> party;
+    Ballots ballots;
+  };
+  // Likewise. Returns the vote once it is complete.
+  std::optional<Tally> add_vote(int rank, Reader& message);
   void update(int rank, Journal::State state);
   void mark_left(int rank) { ranks_[rank].has_left = true; }
 
@@ -59,6 +65,7 @@ class Ledger {
     std::vector<Faction> factions;
     size_t present = 0;
     std::map<int64_t, Signature> with_counts;  // by place in the party
+    Ballots ballots;                           // likewise, in a vote
   };
   struct Account {
     std::shared_ptr<const Party> party;
@@ -73,10 +80,12 @@ class Ledger {
     Journal::State state;
     Call latest;
     uint64_t started = 0;
+    uint64_t made_before_vote = 0;
     bool has_left = false;
     std::vector<Account*> waits_in;  // as of the latest review
   };
 
+  Account& account_of(int rank, uint64_t party);
   void settle(Account& account);
   void check_counts(const Account& account) const;
   [[noreturn]] void report_disagreement(const Account& account) const;

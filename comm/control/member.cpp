@@ -94,6 +94,21 @@ std::vector<std::string> Member::trade(const std::vector<std::string>& offer) {
   return std::exchange(traded_, std::nullopt).value();
 }
 
+Ballots Member::vote(const Party& party, std::span<const int64_t> ballot) {
+  Lock lock(mutex_);
+  const auto [calls, place] = journal_.position();
+  if (connection_.socket()) {
+    introduce(party);
+    connection_.post(Letter(Topic::vote).word(party.id).word(calls).text(place).words(ballot));
+    connection_.flush();
+  }
+  wait_until(lock, [this] { return ballots_ || calls_before_hub_left_; });
+  if (!ballots_)
+    fail(HT_RANK_FAILED, "rank 0 of ", size, " left the group, but rank ", rank, " needed it for ",
+         kVoteLabel, at_place(place));
+  return std::exchange(ballots_, std::nullopt).value();
+}
+
 void Member::warn(std::string text) {
   const Lock lock(mutex_);
   warnings_.push_back(std::move(text));
@@ -196,6 +211,13 @@ void Member::handle(Reader& message) {
     case Topic::trade:
       if (std::ssize(traded_.emplace(message.texts())) != size) throw Garbled();
       return;
+    case Topic::vote: {
+      Ballots distinct(message.length()), all;
+      for (std::vector<int64_t>& ballot : distinct) ballot = message.words();
+      for (const int64_t index : message.words()) all.push_back(distinct.at(index));
+      ballots_ = std::move(all);
+      return;
+    }
     case Topic::warning:
       // With no listener, nobody takes them.
       if (constexpr size_t kMost = 16; warnings_.size() < kMost)
@@ -207,17 +229,19 @@ void Member::handle(Reader& message) {
   }
 }
 
+void Member::introduce(const Party& party) {
+  if (parties_told_.insert(party.id).second)
+    connection_.post(
+        Letter(Topic::party).words(party.ranks).text(party.name).seconds(party.late_seconds));
+}
+
 void Member::report() {
   if (!connection_.socket()) return;
   const Journal::State state = journal_.report([this](const Call& call) {
     Letter letter(Topic::call);
     letter.text(call.place).word(call.meetings.size());
     for (const auto& [party, signature, number] : call.meetings) {
-      if (parties_told_.insert(party->id).second)
-        connection_.post(Letter(Topic::party)
-                             .words(party->ranks)
-                             .text(party->name)
-                             .seconds(party->late_seconds));
+      introduce(*party);
       letter.word(party->id).text(signature.label).word(signature.digest);
       letter.words(signature.sent).words(signature.expected);
     }

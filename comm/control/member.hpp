@@ -20,6 +20,7 @@ class Member final : public Lifeline {
   void wait_for_everyone();
   void leave();
   std::vector<std::string> take_warnings();
+  Ballots vote(const Party& party, std::span<const int64_t> ballot);
 
   const Failure& failure() const override { return failure_; }
   std::vector<std::string> trade(const std::vector<std::string>& offer) override;
@@ -36,6 +37,7 @@ class Member final : public Lifeline {
   void listen(Patience& silence);
   void handle(Reader& message);
   void report();
+  void introduce(const Party& party);
   void wait_until(Lock& lock, const std::function<bool()>& is_done);
 
   Journal& journal_;
@@ -51,6 +53,7 @@ class Member final : public Lifeline {
   Patience until_beat_{0};
   std::vector<std::string> warnings_;
   std::optional<std::vector<std::string>> traded_;
+  std::optional<Ballots> ballots_;
   std::optional<uint64_t> calls_before_hub_left_;
   bool is_welcome_ = false, is_leaving_ = false, is_stopping_ = false;
   std::thread thread_;

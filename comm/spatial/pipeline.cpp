@@ -121,7 +121,7 @@ void Pipeline::sum_over_ranks(const std::string& what, std::initializer_list<Vie
     outputs.push_back(bytes_of(view));
   }
   collective(std::move(signature), std::move(outputs), [splits](Channel& channel) {
-    reduce_to_owners(channel, splits, {HT_SUM, channel.size(), false, true});
+    reduce_to_owners(channel, splits, {.kind = HT_SUM, .to_all = true});
   });
 }
 

@@ -30,6 +30,7 @@
 #ifndef HALOTILE_HALOTILE_H
 #define HALOTILE_HALOTILE_H
 
+#include "halotile/agenda.h"
 #include "halotile/attention.h"
 #include "halotile/collectives.h"
 #include "halotile/conv.h"

@@ -6,7 +6,8 @@
 #include "halotile/stream.h"
 
 /* One parameter, or one shard of it: tensors of shape [E]. parameter and gradient are
- * floats; the moments are fp32 and start at zero. */
+ * floats; the moments are fp32 and start at zero. On a GPU, the parameter, the moments and the
+ * average may stay in pinned host memory (HT_DEVICE_CUDA_HOST). */
 typedef struct ht_adamw_tensors {
   ht_tensor parameter, gradient, first_moment, second_moment;
   /* Each is absent if all zero. */

@@ -15,11 +15,15 @@ void require_below(const char* name, double value, double limit) {
 
 // Each parameter is checked by itself: comparing thousands of them pairwise would cost more than
 // the update.
-AdamW::Tensors check_tensors(const ht_adamw_tensors& given, ht_device device) {
+AdamW::Tensors check_tensors(ht_adamw_tensors given, ht_device device) {
   Operands operands(device);
   const auto if_there = [](const ht_tensor& tensor) {
     return tensor.dtype != 0 ? &tensor : nullptr;
   };
+  // Each element is read and written once, so a copy to the device would gain nothing.
+  for (ht_tensor* state :
+       {&given.parameter, &given.first_moment, &given.second_moment, &given.average})
+    if (state->device.type == HT_DEVICE_CUDA_HOST) state->device = device;
   const AdamW::Tensors tensors{operands.output(&given.parameter, "parameter"),
                                operands.input(&given.gradient, "gradient"),
                                operands.output(&given.first_moment, "first_moment"),

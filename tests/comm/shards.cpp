@@ -2,13 +2,18 @@
 
 namespace ht::test {
 
-Shards::Shards(const Rank& rank, Parameters parameters, const ht_allocator* allocator)
+Tensor Borrowed::snapshot(ht_stream* stream) const {
+  Tensor copy(view_.dtype, {elements_});
+  check(ht_copy(*this, copy, stream));
+  return copy;
+}
+
+Shards::Shards(const Rank& rank, Parameters parameters, ht_shards_desc desc)
     : rank_(rank), parameters_(std::move(parameters)) {
-  const auto desc =
-      sized<ht_shards_desc>({.parameter_count = static_cast<int32_t>(parameters_.size()),
-                             .parameters = parameters_.data(),
-                             .states = 2,
-                             .allocator = allocator});
+  desc = sized(desc);
+  desc.parameter_count = static_cast<int32_t>(parameters_.size());
+  desc.parameters = parameters_.data();
+  if (desc.states == 0) desc.states = 2;
   ht_shards* shards = nullptr;
   check(ht_shards_create(&desc, rank, rank.stream, &shards));
   handle_.reset(shards, [](ht_shards* handle) { EXPECT_EQ(ht_shards_destroy(handle), HT_OK); });
@@ -27,13 +32,18 @@ ht_dtype Shards::dtype_of(int parameter, ht_shard_array array) const {
 Borrowed Shards::local(int parameter, ht_shard_array array) const {
   void* data = nullptr;
   check(ht_shards_local(*this, parameter, array, &data));
-  return {data, dtype_of(parameter, array), range(parameter, rank_.index).count};
+  ht_device device = test_device;
+  if (parameters_[parameter].offloaded != 0 && device.type == HT_DEVICE_CUDA)
+    device.type = HT_DEVICE_CUDA_HOST;
+  return {data, dtype_of(parameter, array), range(parameter, rank_.index).count, device};
 }
 
 Borrowed Shards::whole(int parameter, ht_shard_array array) const {
   void* data = nullptr;
   check(ht_shards_whole(*this, parameter, array, &data));
-  return {data, dtype_of(parameter, array), parameters_[parameter].elements};
+  const ht_parameter_desc& desc = parameters_[parameter];
+  const bool is_converted = array == HT_SHARD_VALUE && desc.compute_dtype != 0;
+  return {data, is_converted ? desc.compute_dtype : dtype_of(parameter, array), desc.elements};
 }
 
 Tensor Shards::own_part(int parameter, const Tensor& whole) const {
@@ -59,6 +69,12 @@ void Shards::add_gradient(int unit, float value, int contributors) const {
   check(ht_shards_begin_gradients(*this, unit, rank_.stream));
   check(ht_fill(value, whole(unit, HT_SHARD_GRADIENT), rank_.stream));
   check(ht_shards_reduce_gradients(*this, unit, contributors, rank_.stream));
+}
+
+AgendaHandle make_agenda(const Rank& rank) {
+  ht_agenda* agenda = nullptr;
+  check(ht_agenda_create(rank, &agenda));
+  return {agenda, ht_agenda_destroy};
 }
 
 Parameters plain_units(int count) {

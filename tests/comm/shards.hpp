@@ -13,13 +13,15 @@ using Parameters = std::vector<ht_parameter_desc>;
 // A flat tensor over memory that someone else owns.
 class Borrowed {
  public:
-  Borrowed(void* data, ht_dtype dtype, int64_t elements)
-      : elements_(elements), view_{data, {HT_DEVICE_CPU, 0}, 1, dtype, &elements_} {}
+  Borrowed(void* data, ht_dtype dtype, int64_t elements, ht_device device = test_device)
+      : elements_(elements), view_{data, device, 1, dtype, &elements_} {}
   Borrowed(const Borrowed& other)
-      : Borrowed(other.view_.data, other.view_.dtype, other.elements_) {}
+      : Borrowed(other.view_.data, other.view_.dtype, other.elements_, other.view_.device) {}
 
   operator const ht_tensor*() const { return &view_; }
   const ht_tensor& view() const { return view_; }
+  // Queues a copy.
+  Tensor snapshot(ht_stream* stream) const;
 
  private:
   int64_t elements_;
@@ -32,8 +34,8 @@ struct Owned {
 
 class Shards {
  public:
-  // With AdamW's two states.
-  Shards(const Rank& rank, Parameters parameters, const ht_allocator* allocator = nullptr);
+  // Fills in the description's parameters, and AdamW's two states if it has none.
+  Shards(const Rank& rank, Parameters parameters, ht_shards_desc desc = {});
 
   operator ht_shards*() const { return handle_.get(); }
 
@@ -57,6 +59,12 @@ class Shards {
   Parameters parameters_;
   std::shared_ptr<ht_shards> handle_;
 };
+
+using AgendaHandle = std::unique_ptr<ht_agenda, decltype(&ht_agenda_destroy)>;
+AgendaHandle make_agenda(const Rank& rank);
+
+inline constexpr ht_shard_strategy kStrategies[] = {HT_SHARD_ALL, HT_SHARD_GRADIENTS,
+                                                    HT_SHARD_NOTHING};
 
 // Units of one fp32 parameter each, long enough for each of 4 ranks to own some.
 inline constexpr int64_t kUnitElements = 4 * 4096;

@@ -82,6 +82,80 @@ TEST(ShardOrder, ZeroingFollowsTheReductionsUnderWay) {
   });
 }
 
+TEST(ShardOrder, LentMemoryGoesBackAfterItsLastReader) {
+  run_shuffled(2, [](Rank& rank) {
+    struct Loan {
+      Buffer memory{kUnitElements * sizeof(float), 0};
+      ht_stream* stream;
+    } loan{.stream = rank.stream};
+    const ht_lender lender{
+        &loan,
+        [](void* own, int32_t, ht_shard_array, size_t) -> void* {
+          return static_cast<Loan*>(own)->memory.data();
+        },
+        [](void* context, int32_t, ht_shard_array) {
+          const Loan& own = *static_cast<Loan*>(context);
+          check(ht_fill(1, Borrowed(own.memory.data(), HT_FLOAT32, kUnitElements), own.stream));
+        }};
+    const Shards shards(rank, plain_units(1), {.strategy = HT_SHARD_GRADIENTS, .lender = &lender});
+    const Stream reader = rank.another_stream();
+    const Tensor seen = unit_sized();
+    shards.copy_unit(0, seen, reader);
+    check(ht_shards_expire(shards, rank.stream));
+    rank.finish();
+    reader.sync();
+    EXPECT_TRUE(is_all(seen.read(), 0));
+  });
+}
+
+TEST(ShardOrder, NormsOnTwoStreamsTakeTurns) {
+  run_shuffled(2, [](Rank& rank) {
+    const Shards shards(rank, plain_units(1));
+    const Stream second = rank.another_stream();
+    const Tensor first_norm(HT_FLOAT32, {1}), second_norm(HT_FLOAT32, {1});
+    const void* const zeros[] = {nullptr};
+    shards.add_gradient(0, 1, 1);
+    check(ht_shards_gradient_norm(shards, nullptr, first_norm, rank.stream));
+    check(ht_shards_norm(shards, zeros, second_norm, second));
+    rank.finish();
+    second.sync();
+    EXPECT_EQ(first_norm.read()(0), kNormOfOnes);
+    EXPECT_EQ(second_norm.read()(0), 0);
+  });
+}
+
+TEST(ShardOrder, FinishingFollowsTheReductions) {
+  run_shuffled(2, [](Rank& rank) {
+    const Shards shards(rank, plain_units(1));
+    shards.add_gradient(0, 1, 2);
+    check(ht_shards_finish_gradients(shards, nullptr, rank.stream));
+    const Tensor sum = shards.local(0, HT_SHARD_GRADIENT).snapshot(rank.stream);
+    rank.finish();
+    EXPECT_TRUE(is_all(sum.read(), 2));
+  });
+}
+
+TEST(ShardOrder, SettlingOnAnotherStreamFollowsTheOffersAndTheGathers) {
+  run_shuffled(2, [](Rank& rank) {
+    const AgendaHandle agenda = make_agenda(rank);
+    const Shards shards(rank, plain_units(1), {.agenda = agenda.get()});
+    const Stream computing = rank.another_stream();
+    const Tensor seen = unit_sized();
+    if (rank.index == 0) shards.copy_unit(0, seen, computing);
+    check(ht_agenda_settle(agenda.get(), HT_AFTER_FORWARD, rank.stream));
+    check(ht_fill(1, shards.local(0), rank.stream));
+    check(ht_shards_begin_gradients(shards, 0, computing));
+    check(ht_fill(1, shards.whole(0, HT_SHARD_GRADIENT), computing));
+    check(ht_shards_offer_gradients(shards, 0, nullptr, computing));
+    check(ht_agenda_settle(agenda.get(), HT_AFTER_BACKWARD, rank.stream));
+    const Tensor sum = shards.local(0, HT_SHARD_GRADIENT).snapshot(rank.stream);
+    rank.finish();
+    computing.sync();
+    EXPECT_TRUE(rank.index != 0 || is_all(seen.read(), 0));
+    EXPECT_TRUE(is_all(sum.read(), 2));
+  });
+}
+
 TEST(ShardOrder, DestroyWaitsForTheTransfersAndTheNorm) {
   run_shuffled(2, [](Rank& rank) {
     const Tensor norm(HT_FLOAT32, {1});

@@ -32,8 +32,8 @@ void expect_ranges_tile(const Shards& shards, int parameter, int64_t elements, i
 }
 
 Array read(const Borrowed& array, const Stream& stream) {
-  const Tensor copy(array.view().dtype, {array.view().shape[0]});
-  stream.finish(ht_copy(array, copy, stream));
+  const Tensor copy = array.snapshot(stream);
+  stream.sync();
   return copy.read();
 }
 
@@ -51,7 +51,7 @@ TEST(Shards, AnyListIsTiledStartsAtZeroAndGathersAndReducesWhole) {
     run_ranks({1 + seed % 5}, [&](Rank& rank) {
       SCOPED_TRACE(testing::Message() << "list " << seed);
       CountingAllocator allocator;
-      const Shards shards(rank, parameters, allocator);
+      const Shards shards(rank, parameters, {.allocator = allocator});
       for (int index = 0; index < std::ssize(parameters); ++index) {
         expect_ranges_tile(shards, index, parameters[index].elements, rank.size);
         const int arrays = parameters[index].frozen ? 1 : HT_SHARD_STATE + 2;
@@ -100,6 +100,70 @@ TEST(Shards, AUnitLargerThanTheRingsAndInboxes) {
   });
 }
 
+// Elements, dtype, unit, frozen, the dtype to compute in, and offloaded.
+const Parameters kConvertedAndOffloaded = {{9001, HT_FLOAT32, 0, 0, HT_BFLOAT16},
+                                           {33, HT_FLOAT32, 0},
+                                           {4100, HT_FLOAT16, 0, 1, 0, 1},
+                                           {8200, HT_FLOAT32, 1, 1, HT_FLOAT16, 1},
+                                           {7, HT_BFLOAT16, 2, 1, HT_FLOAT32}};
+
+TEST(ShardForms, UnitsAreGatheredInTheirComputeDtypeAndCopiedInTheirOwn) {
+  const Parameters& parameters = kConvertedAndOffloaded;
+  for (int seed = 0; seed < 9 && !HasFailure(); ++seed) {
+    run_ranks({1 + seed % 3, static_cast<uint64_t>(seed)}, [&](Rank& rank) {
+      const Shards shards(rank, parameters, {.strategy = kStrategies[seed / 3]});
+      Random random(seed);
+      std::vector<std::pair<Tensor, Array>> expected;
+      for (int index = 0; index < std::ssize(parameters); ++index) {
+        const Array values = random.normal({parameters[index].elements}, parameters[index].dtype);
+        shards.load(index, expected.emplace_back(Tensor(values), values).first);
+      }
+      const Tensor memory(HT_UINT8, {1 << 16});
+      for (int index = 0; index < std::ssize(parameters); ++index) {
+        const ht_parameter_desc& desc = parameters[index];
+        const Array values = expected[index].second;
+        check(ht_shards_acquire(shards, desc.unit, rank.stream));
+        const Borrowed whole = shards.whole(index);
+        expected.emplace_back(whole.snapshot(rank.stream), values.rounded(whole.view().dtype));
+        check(ht_shards_release(shards, desc.unit, rank.stream));
+
+        auto place = sized(ht_parameter_place{});
+        check(ht_shards_place(shards, index, &place));
+        auto* start = static_cast<std::byte*>(memory.view().data);
+        const size_t skipped = -reinterpret_cast<uintptr_t>(start) % 64;
+        check(
+            ht_shards_copy(shards, desc.unit, {start + skipped, (1 << 16) - skipped}, rank.stream));
+        const Borrowed copied(start + skipped + place.copy, desc.dtype, desc.elements);
+        expected.emplace_back(copied.snapshot(rank.stream), values);
+      }
+      rank.finish();
+      for (const auto& [tensor, values] : expected)
+        EXPECT_TRUE(has_same_bits(tensor.read(), values));
+    });
+  }
+}
+
+TEST(ShardForms, S4_AnAverageOfHalfWeightsKeepsItsSmallUpdates) {
+  run_ranks({2}, [](Rank& rank) {
+    const Shards shards(rank, {{8192, HT_BFLOAT16}}, {.states = 3});
+    const Borrowed value = shards.local(0), gradient = shards.local(0, HT_SHARD_GRADIENT),
+                   first = shards.local(0, HT_SHARD_STATE),
+                   second = shards.local(0, HT_SHARD_STATE + 1),
+                   average = shards.local(0, HT_SHARD_STATE + 2);
+    check(ht_fill(2, value, rank.stream));
+    check(ht_fill(1, average, rank.stream));
+    const Tensor rate(Array({1}, 0.0).rounded(HT_FLOAT32)), step(Array({1}, 1.0).rounded(HT_INT64)),
+        decay(Array({1}, 0.9999).rounded(HT_FLOAT32));
+    const ht_adamw_tensors tensors{value.view(), gradient.view(), first.view(), second.view(),
+                                   average.view()};
+    const auto args = sized(ht_adamw_args{
+        .count = 1, .tensors = &tensors, .rate = rate, .step = step, .average_decay = decay});
+    for (int update = 0; update < 1000; ++update) check(ht_adamw_step(&args, rank.stream));
+    EXPECT_EQ(shards.range(0, rank.index).count, 4096);
+    EXPECT_TRUE(is_all(read(average, rank.stream), 1.0952, 2e-4));
+  });
+}
+
 TEST(Shards, OneRanksNanMakesEveryRanksNormNan) {
   run_ranks({3}, [](Rank& rank) {
     const Shards shards(rank, {{5, HT_FLOAT32}});
@@ -116,7 +180,7 @@ TEST(ShardMemory, IsAShareOfTheModelAndTwoUnitsOfEachKind) {
   constexpr int64_t kUnitBytes = kUnitElements * sizeof(float);
   run_ranks({4}, [](Rank& rank) {
     CountingAllocator allocator;
-    const Shards shards(rank, plain_units(kUnits), allocator);
+    const Shards shards(rank, plain_units(kUnits), {.allocator = allocator});
     const int64_t resident = allocator.live_bytes();
     // A quarter of each of four arrays.
     EXPECT_NEAR(resident, kUnits * kUnitBytes, kUnitBytes / 10.0);
@@ -136,10 +200,39 @@ TEST(ShardMemory, IsAShareOfTheModelAndTwoUnitsOfEachKind) {
   });
 }
 
+TEST(ShardMemory, IsWhatMeasureForetells) {
+  Parameters parameters = plain_units(6);
+  parameters[1].compute_dtype = HT_BFLOAT16;
+  parameters[2] = {3 * kUnitElements, HT_FLOAT16, 2, 1};
+  for (const ht_shard_strategy strategy : kStrategies) {
+    run_ranks({2}, [&](Rank& rank) {
+      CountingAllocator allocator;
+      const Shards shards(rank, parameters, {.strategy = strategy, .allocator = allocator});
+      for (int turn = 0; turn < 12; ++turn) {
+        check(ht_shards_acquire(shards, turn % 6, rank.stream));
+        check(ht_shards_prefetch(shards, (turn + 1) % 6, rank.stream));
+        if (turn % 6 != 2) shards.add_gradient(turn % 6, 1, rank.size);
+        check(ht_shards_release(shards, turn % 6, rank.stream));
+      }
+      rank.finish();
+      const auto desc = sized(ht_shards_desc{.parameter_count = 6,
+                                             .parameters = parameters.data(),
+                                             .states = 2,
+                                             .strategy = strategy});
+      auto needs = sized(ht_shards_needs{});
+      check(ht_shards_measure(&desc, 2, &needs));
+      EXPECT_NEAR(allocator.live_bytes(),
+                  needs.values + needs.gradients + needs.states + needs.whole_values +
+                      needs.whole_gradients + needs.scratch,
+                  256);
+    });
+  }
+}
+
 TEST(ShardMemory, AFrozenParameterTakesOnlyItsValues) {
   const Rank rank({.size = 1});
   CountingAllocator allocator;
-  const Shards shards(rank, {{kUnitElements, HT_BFLOAT16, 0, 1}}, allocator);
+  const Shards shards(rank, {{kUnitElements, HT_BFLOAT16, 0, 1}}, {.allocator = allocator});
   rank.stream.finish(ht_shards_acquire(shards, 0, rank.stream));
   EXPECT_NEAR(allocator.live_bytes(), 2 * kUnitElements, 256);
 }
@@ -147,9 +240,9 @@ TEST(ShardMemory, AFrozenParameterTakesOnlyItsValues) {
 TEST(ShardMemory, ARefusedBufferLeavesTheShardsUsable) {
   run_ranks({2}, [](Rank& rank) {
     CountingAllocator probe;
-    { const Shards counted(rank, plain_units(1), probe); }
+    { const Shards counted(rank, plain_units(1), {.allocator = probe}); }
     CountingAllocator allocator(probe.requests());
-    const Shards shards(rank, plain_units(1), allocator);
+    const Shards shards(rank, plain_units(1), {.allocator = allocator});
     if (rank.index == 0) {
       EXPECT_EQ(ht_shards_acquire(shards, 0, rank.stream), HT_OUT_OF_MEMORY);
       EXPECT_EQ(ht_shards_begin_gradients(shards, 0, rank.stream), HT_OUT_OF_MEMORY);
@@ -194,7 +287,11 @@ TEST(ShardMisuse, BadDescriptionsAreRefused) {
   EXPECT_TRUE(refused(try_to_create({{INT64_MAX, HT_FLOAT32}}), {"parameters[0].elements"}));
   EXPECT_TRUE(refused(try_to_create({{4, HT_INT64}}), {"parameters[0].dtype"}));
   EXPECT_TRUE(refused(try_to_create({{4, HT_FLOAT32, -1}}), {"parameters[0].unit is -1"}));
-  EXPECT_TRUE(refused(try_to_create({{4, HT_FLOAT32, 0, 0, 1}}), {"reserved"}));
+  EXPECT_TRUE(
+      refused(try_to_create({{.elements = 4, .dtype = HT_FLOAT32, .reserved = 1}}), {"reserved"}));
+  EXPECT_TRUE(refused(try_to_create({{4, HT_FLOAT32, 0, 0, HT_BOOL}}), {"compute_dtype"}));
+  EXPECT_TRUE(refused(try_to_create({{4, HT_FLOAT32, 0, 0, 0, 1}}), {"offloaded but not frozen"}));
+  EXPECT_TRUE(refused(try_to_create({kGood}, {.strategy = 3}), {"strategy is 3"}));
   EXPECT_TRUE(refused(try_to_create({kGood, kGood, {4, HT_FLOAT32, 2}}), {"unit 1 has no"}));
 }
 

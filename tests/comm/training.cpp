@@ -17,11 +17,11 @@ Tensor scalar(double value, ht_dtype dtype) { return Tensor(Array({1}, value).ro
 // One rank's side. It only queues work, so that shuffled streams have a whole run to reorder.
 class Trainer {
  public:
-  Trainer(const Problem& problem, const Rank& rank, int microbatch)
+  Trainer(const Problem& problem, const Rank& rank, int microbatch, ht_shard_strategy strategy)
       : problem_(problem),
         rank_(rank),
         microbatch_(microbatch),
-        shards_(rank, problem.parameters),
+        shards_(rank, problem.parameters, {.strategy = strategy}),
         scale_(scalar(1.0 / problem.batch, HT_FLOAT32)) {
     for (int index = 0; const ht_parameter_desc& parameter : problem.parameters) {
       members_.resize(std::max<size_t>(members_.size(), parameter.unit + 1));
@@ -42,7 +42,9 @@ class Trainer {
       forward();
       backward(step, first + rank_.index, std::min(rank_.size, microbatches - first));
     }
+    check(ht_shards_finish_gradients(shards_, nullptr, rank_.stream));
     check(ht_shards_gradient_norm(shards_, scale_, norm, rank_.stream));
+    check(ht_shards_expire(shards_, rank_.stream));
     update(step_numbers_.emplace_back(scalar(step + 1, HT_INT64)), norm);
   }
 
@@ -159,7 +161,7 @@ Problem::Problem(Parameters list, int samples_a_step, int step_count)
   weights = Tensor(random.normal({steps * batch}, HT_FLOAT32, 0.2, 1));
 }
 
-Trained train(const Problem& problem, const Job& job, int microbatch) {
+Trained train(const Problem& problem, const Job& job, int microbatch, ht_shard_strategy strategy) {
   // Each rank fills in its own range.
   std::vector<Tensor> values, first_moments, second_moments, norms(job.size);
   for (const ht_parameter_desc& parameter : problem.parameters) {
@@ -170,10 +172,11 @@ Trained train(const Problem& problem, const Job& job, int microbatch) {
   for (Tensor& own : norms) own = Tensor(HT_FLOAT32, {problem.steps});
 
   run_ranks(job, [&](Rank& rank) {
-    Trainer trainer(problem, rank, microbatch);
+    Trainer trainer(problem, rank, microbatch, strategy);
     for (int step = 0; step < problem.steps; ++step)
       trainer.step(step, norms[rank.index].sliced(0, step, 1));
-    for (int index = 0; index < std::ssize(values); ++index) {
+    const bool stores = strategy != HT_SHARD_NOTHING || rank.index == rank.size - 1;
+    for (int index = 0; stores && index < std::ssize(values); ++index) {
       trainer.shards().store(index, HT_SHARD_VALUE, values[index]);
       if (problem.parameters[index].frozen) continue;
       trainer.shards().store(index, HT_SHARD_STATE, first_moments[index]);

@@ -26,7 +26,8 @@ struct Trained {
 };
 
 // Also checks that all ranks report the same norms.
-Trained train(const Problem& problem, const Job& job, int microbatch = 1);
+Trained train(const Problem& problem, const Job& job, int microbatch = 1,
+              ht_shard_strategy strategy = HT_SHARD_ALL);
 
 Trained train_in_fp64(const Problem& problem);
 

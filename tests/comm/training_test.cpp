@@ -33,7 +33,8 @@ TEST(Training, AnyNumberOfRanksGivesTheSameBits) {
     const Trained alone = train(problem, {1});
     for (const int ranks : {2, 3, 4}) {
       SCOPED_TRACE(testing::Message() << batch << " microbatches on " << ranks << " ranks");
-      expect_alike(train(problem, {ranks}), alone, has_same_bits);
+      for (const ht_shard_strategy strategy : kStrategies)
+        expect_alike(train(problem, {ranks}, 1, strategy), alone, has_same_bits);
     }
   }
 }
@@ -41,9 +42,11 @@ TEST(Training, AnyNumberOfRanksGivesTheSameBits) {
 TEST(Training, AnyLegalOrderOfTheStreamsGivesTheSameBits) {
   const Problem problem(kMixedModel, 3, 2);
   const Trained alone = train(problem, {1});
-  for (int seed = 1; seed <= 24 && !HasFailure(); ++seed) {
+  for (int seed = 1; seed <= 48 && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "shuffle seed " << seed);
-    expect_alike(train(problem, {1 + seed % 4, static_cast<uint64_t>(seed)}), alone, has_same_bits);
+    expect_alike(
+        train(problem, {1 + seed % 4, static_cast<uint64_t>(seed)}, 1, kStrategies[seed % 3]),
+        alone, has_same_bits);
   }
 }
 

@@ -12,9 +12,10 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-SOURCES = ("comm/shards.cpp", "comm/buffer_pool.hpp", "comm/job.cpp")
+SHARDS = ("buffer_pool.hpp", "gathering.cpp", "norm.cpp", "reducing.cpp", "shards.cpp")
+SOURCES = (*(f"comm/shards/{name}" for name in SHARDS), "comm/job.cpp")
 WAIT = re.compile(r"\b\w+\.wait\([^;]*\);")
-TESTS = "Order.*:ShardOrder.*:Training.*"
+TESTS = "Order.*:ShardOrder.*:Training.*:ShardForms.*:Agenda.*"
 
 
 def copy_tracked_files(tree: Path) -> None:
@@ -52,7 +53,7 @@ def count_survivors(tree: Path, source: str) -> int:
         sys.exit(f"{source} has no waits; update SOURCES")
     survivors = 0
     for wait in waits:
-        (tree / source).write_text(original[: wait.start()] + "{}" + original[wait.end() :])
+        (tree / source).write_text(original[: wait.start()] + "void();" + original[wait.end() :])
         build_step(tree, "ninja", "-C", "build", "halotile")
         failure = first_failure(tree)
         survivors += failure is None

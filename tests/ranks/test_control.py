@@ -11,7 +11,7 @@ import jobs
 import pytest
 from harm import FOREVER, TEST_RANK, events
 
-PROTOCOL = 0x68616C6F74696C02
+PROTOCOL = 0x68616C6F74696C03
 HELLO, ADMITTED, CALL = 1, 2, 6
 TOKEN = "the job's own"
 

@@ -56,6 +56,12 @@ def test_all_results_through_nccl_at_full_length(seed):
     run("nccl", 4, PORTABLE + LARGE, simulator=[f"--seed={seed}", "--exact"])
 
 
+@pytest.mark.parametrize("transport", ["gloo-loopback", "nccl"])
+def test_shards_and_their_agenda(transport):
+    tests = "ShardForms.Units*:Agenda.*"
+    run(transport, 3, tests, {"HALOTILE_TEST_BRIEF": 1}, simulator=["--seed=2"])
+
+
 def test_ranks_may_share_a_gpu():
     run("nccl", 3, "Sums.*", {"LOCAL_RANK": 0})
     with jobs.job("nccl", 2, {"LOCAL_RANK": 0}) as job:
