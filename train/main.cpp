@@ -61,6 +61,20 @@ void add_tune_options(CLI::App& command, train::TuneOptions& options) {
                    "Leave out cuDNN, whose bits depend on the batch");
 }
 
+void add_plan_options(CLI::App& command, train::PlanOptions& options) {
+  command.add_option("CONFIG", options.config, "A training .yaml")->required();
+  command.add_option("OVERRIDES", options.overrides, "key=value, such as microbatch=4")
+      ->allow_extra_args();
+  command.add_option("--cards", options.cards, "How many; by default, the config's ranks")
+      ->transform(without_leading_zeros)
+      ->check(CLI::Range(1, int{HT_MAX_RANKS}));
+  command
+      .add_option("--memory", options.memory, "Of each, such as 24GB; by default, this machine's")
+      ->transform(CLI::AsSizeValue(false))
+      ->check(CLI::Range(int64_t{1} << 10, int64_t{1} << 50));
+  command.footer("For a model that is trained from PyTorch, run python -m halotile.plan.");
+}
+
 int run(int argc, char** argv) {
   CLI::App app("Train diffusion models, and sample from them.", "halotile");
   app.set_version_flag("--version", ht_version());
@@ -85,6 +99,10 @@ int run(int argc, char** argv) {
   CLI::App* tuning = app.add_subcommand("tune", "Find this GPU's fastest kernels for a model");
   add_tune_options(*tuning, tune_options);
 
+  train::PlanOptions plan_options;
+  CLI::App* planning = app.add_subcommand("plan", "Work out what fits in memory, before training");
+  add_plan_options(*planning, plan_options);
+
   const CLI::App* doctor =
       app.add_subcommand("doctor", "List this machine's devices, and check every op on each");
 
@@ -97,6 +115,7 @@ int run(int argc, char** argv) {
   if (training->parsed()) return train::train_command(config, overrides);
   if (sampling->parsed()) return train::sample_command(options);
   if (tuning->parsed()) return train::tune_command(tune_options);
+  if (planning->parsed()) return train::plan_command(plan_options);
   if (doctor->parsed()) return train::doctor_command();
   train::print_line(app.help());
   return kExitUsage;

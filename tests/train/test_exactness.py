@@ -14,6 +14,12 @@ def test_any_ranks_and_threads_write_the_same_bytes(work, unbroken, ranks, threa
     assert work.train(ranks=ranks, threads=threads).results() == unbroken.results()
 
 
+@pytest.mark.parametrize("sharding", ["gradients", "none"])
+def test_any_sharding_writes_the_same_bytes(work, unbroken, sharding):
+    work.train(ranks=3, sharding=sharding, env={"HALOTILE_SHUFFLE_SEED": "5"})
+    assert work.results() == unbroken.results()
+
+
 @pytest.mark.parametrize("seed", [1, 2, 3, 4])
 def test_any_legal_stream_order_writes_the_same_bytes(work, unbroken, seed):
     work.train(ranks=1 + seed % 3, env={"HALOTILE_SHUFFLE_SEED": str(seed)})

@@ -18,7 +18,7 @@ void log_if_asked(ht_stream* stream) {
 
 Device::Device(const Placement& placement)
     : placement_(placement),
-      own_scratch_(id()),
+      own_scratch_(id(), placement.is_dry),
       uploads_(id(), Pool::Reuse::once_settled),
       pinned_({HT_DEVICE_CUDA_HOST, id().index}, Pool::Reuse::once_settled),
       stream_(make_stream()) {
@@ -102,7 +102,7 @@ std::vector<float> Device::download(const Tensor& tensor) {
 }
 
 void Device::copy(const Tensor& from, const Tensor& to) const {
-  check(ht_copy(from.get(), to.get(), stream()));
+  call(ht_copy, from.get(), to.get());
 }
 
 Tensor Device::dense_copy(const Tensor& tensor, ht_dtype dtype) {

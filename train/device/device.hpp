@@ -17,11 +17,13 @@ struct Placement {
   int rank = 0;
   std::string job;       // its name, unless a launcher gives the place to meet
   std::string settings;  // lines that must be the same on all ranks
+  bool is_dry = false;   // `empty` only counts, and `call` and `run` queue nothing
 };
 
 // Where a computation's tensors and workspace come from.
 struct Scratch {
-  explicit Scratch(ht_device device) : pool(device, Pool::Reuse::at_once) {}
+  explicit Scratch(ht_device device, bool is_dry = false)
+      : pool(device, Pool::Reuse::at_once, is_dry) {}
   Pool pool;
   Tensor workspace;
 };
@@ -36,6 +38,8 @@ class Device {
   ht_device id() const { return placement_.hardware.device; }
   bool is_gpu() const { return placement_.hardware.is_gpu(); }
   bool may_use_vendor_gemm() const { return placement_.hardware.vendor_gemm; }
+  bool is_dry() const { return placement_.is_dry; }
+  size_t scratch_bytes() const { return own_scratch_.pool.bytes_taken(); }
   ht_stream* stream() const { return stream_.get(); }
   ht_group* group() const { return group_.get(); }
 
@@ -62,6 +66,12 @@ class Device {
   // Where each element is zero on all ranks but one, this gathers them exactly.
   void sum_over_ranks(const Tensor& tensor) const;
 
+  // Queues a call whose last argument is the stream.
+  template <class Function, class... Arguments>
+  void call(Function function, Arguments... arguments) const {
+    if (!is_dry()) check(function(arguments..., stream()));
+  }
+
   // Queues an op that needs workspace.
   template <class Args>
   void run(ht_status (*query)(const Args*, const ht_stream*, size_t*),
@@ -69,7 +79,7 @@ class Device {
     args = sized(args);
     size_t bytes = 0;
     check(query(&args, stream(), &bytes));
-    check(op(&args, workspace(bytes), stream()));
+    call(op, &args, workspace(bytes));
   }
 
   // Null goes back to the device's own.

@@ -1,10 +1,19 @@
 #include "train/device/pool.hpp"
 
 #include <algorithm>
+#include <bit>
 
 #include "train/device/check.hpp"
 
 namespace train {
+
+void* imaginary_memory(size_t bytes) {
+  constexpr size_t kAlignment = 256;
+  static uintptr_t next = uintptr_t{1} << 56;
+  const uintptr_t address = next;
+  next += (bytes / kAlignment + 1) * kAlignment;
+  return std::bit_cast<void*>(address);
+}
 
 Pool::~Pool() {
   settle();
@@ -20,7 +29,11 @@ Tensor Pool::take(const Shape& shape, ht_dtype dtype) {
   Buffers& buffers = lender != by_size_.end() ? lender->second : by_size_[bytes];
   void* data = nullptr;
   if (buffers.idle.empty()) {
-    check(ht_allocate(device_, bytes, &data));
+    if (is_dry_)
+      data = imaginary_memory(bytes);
+    else
+      check(ht_allocate(device_, bytes, &data));
+    bytes_taken_ += bytes;
   } else {
     data = buffers.idle.back();
     buffers.idle.pop_back();
@@ -38,7 +51,8 @@ void Pool::settle() {
 
 void Pool::free_idle() noexcept {
   for (auto& [bytes, buffers] : by_size_) {
-    for (void* data : buffers.idle) ht_free(device_, data);
+    if (!is_dry_)
+      for (void* data : buffers.idle) ht_free(device_, data);
     buffers.idle.clear();
   }
 }

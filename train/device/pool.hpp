@@ -8,6 +8,9 @@
 
 namespace train {
 
+// Overlaps no other, and must never be read.
+void* imaginary_memory(size_t bytes);
+
 // Must outlive its tensors, and the work on them.
 class Pool {
  public:
@@ -16,7 +19,9 @@ class Pool {
     once_settled  // for memory that the host or a second stream writes
   };
 
-  Pool(ht_device device, Reuse reuse) : device_(device), reuse_(reuse) {}
+  // A dry one hands out addresses with nothing behind them.
+  Pool(ht_device device, Reuse reuse, bool is_dry = false)
+      : device_(device), reuse_(reuse), is_dry_(is_dry) {}
   ~Pool();
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
@@ -27,6 +32,7 @@ class Pool {
   // Says that all work on the dead tensors is done.
   void settle();
   void free_idle() noexcept;
+  size_t bytes_taken() const { return bytes_taken_; }  // ever
 
  private:
   struct Buffers {
@@ -36,7 +42,8 @@ class Pool {
 
   ht_device device_;
   Reuse reuse_;
-  bool lends_larger_ = false;
+  bool is_dry_, lends_larger_ = false;
+  size_t bytes_taken_ = 0;
   std::map<size_t, Buffers> by_size_;
 };
 

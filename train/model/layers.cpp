@@ -145,20 +145,20 @@ Embedding::Embedding(ParameterList& list, const std::string& name, int64_t rows,
 Value Embedding::operator()(Tape& tape, const Tensor& indices) const {
   const Tensor table = tape.parameters.value(table_);
   Value y = tape.new_value({indices.size(0), table.size(1)});
-  check(ht_embedding_forward(table.get(), indices.get(), y.data.get(), tape.device.stream()));
+  tape.device.call(ht_embedding_forward, table.get(), indices.get(), y.data.get());
   tape.on_backward([*this, indices, dy = y.gradient](Tape& tape) {
-    check(ht_embedding_backward(indices.get(), dy->get(), tape.parameters.gradient(table_).get(),
-                                tape.device.stream()));
+    tape.device.call(ht_embedding_backward, indices.get(), dy->get(),
+                     tape.parameters.gradient(table_).get());
   });
   return y;
 }
 
 Value silu(Tape& tape, const Value& x) {
   Value y = tape.new_value(x.data.shape());
-  check(ht_silu_forward(x.data.get(), y.data.get(), tape.device.stream()));
+  tape.device.call(ht_silu_forward, x.data.get(), y.data.get());
   tape.on_backward([x, dy = y.gradient](Tape& tape) {
     const Tensor dx = tape.empty(x.data.shape());
-    check(ht_silu_backward(x.data.get(), dy->get(), dx.get(), tape.device.stream()));
+    tape.device.call(ht_silu_backward, x.data.get(), dy->get(), dx.get());
     tape.add_gradient(x.gradient, dx);
   });
   return y;

@@ -1,5 +1,6 @@
 #include "train/model/parameters.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 namespace train {
@@ -26,19 +27,32 @@ Tensor starting_values(Device& device, const ParameterSpec& spec, ParameterId id
 
 }  // namespace
 
-Parameters::Parameters(Device& device, const ParameterList& list, Use use, ht_dtype dtype)
+Parameters::Parameters(Device& device, const ParameterList& list, Use use, ht_dtype dtype,
+                       ht_shard_strategy strategy)
     : device_(device),
       list_(list),
       dtype_(dtype),
       has_masters_(use == Use::training && dtype != HT_FLOAT32) {
-  std::vector<ht_parameter_desc> descs;
-  descs.reserve(list.size());
+  descs_.reserve(list.size());
   for (ParameterId id = 0; id < list.size(); ++id)
-    descs.push_back({element_count(list[id].shape), dtype_of(id, HT_SHARD_VALUE), list[id].unit,
-                     use == Use::sampling ? 1 : 0});
-  const auto desc = sized(ht_shards_desc{
-      .parameter_count = list.size(), .parameters = descs.data(), .states = has_masters_ ? 3 : 2});
-  check(ht_shards_create(&desc, device.group(), device.stream(), &shards_));
+    descs_.push_back({element_count(list[id].shape), dtype_of(id, HT_SHARD_VALUE), list[id].unit,
+                      use == Use::sampling ? 1 : 0});
+  const ht_shards_desc desc = describe(strategy);
+  if (!device.is_dry()) check(ht_shards_create(&desc, device.group(), device.stream(), &shards_));
+}
+
+ht_shards_desc Parameters::describe(ht_shard_strategy strategy) const {
+  return sized(ht_shards_desc{.parameter_count = list_.size(),
+                              .parameters = descs_.data(),
+                              .states = has_masters_ ? 3 : 2,
+                              .strategy = strategy});
+}
+
+ht_shards_needs Parameters::measure(ht_shard_strategy strategy, int ranks) const {
+  const ht_shards_desc desc = describe(strategy);
+  auto needs = sized(ht_shards_needs{});
+  check(ht_shards_measure(&desc, ranks, &needs));
+  return needs;
 }
 
 Parameters::~Parameters() {
@@ -48,7 +62,10 @@ Parameters::~Parameters() {
 
 Tensor Parameters::whole(ParameterId id, ht_shard_array array) const {
   void* data = nullptr;
-  check(ht_shards_whole(shards_, id, array, &data));
+  if (device_.is_dry())
+    data = imaginary_memory(descs_[id].elements * sizeof(float));
+  else
+    check(ht_shards_whole(shards_, id, array, &data));
   return {data, device_.id(), dtype_of(id, array), list_[id].shape};
 }
 
@@ -83,6 +100,8 @@ std::vector<float> Parameters::gather(ParameterId id, ht_shard_array array) cons
   if (array == HT_SHARD_VALUE && has_masters_) array = kMasterWeights;
   std::vector<int64_t> counts(device_.ranks());
   for (int rank = 0; rank < device_.ranks(); ++rank) counts[rank] = owned(id, rank).count;
+  if (std::ranges::min(counts) == descs_[id].elements)
+    return device_.download(as_in_files(local(id, array).reshape(list_[id].shape)));
   const Tensor all = device_.empty(list_[id].shape);
   check(ht_all_gather(device_.group(), local(id, array).get(), all.get(), counts.data(),
                       device_.stream()));

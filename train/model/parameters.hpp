@@ -15,7 +15,8 @@ class Parameters {
   enum class Use { training, sampling };
 
   // `dtype` is that of matrices, filters and activations. Biases and norms' weights stay in fp32.
-  Parameters(Device& device, const ParameterList& list, Use use, ht_dtype dtype = HT_FLOAT32);
+  Parameters(Device& device, const ParameterList& list, Use use, ht_dtype dtype = HT_FLOAT32,
+             ht_shard_strategy strategy = HT_SHARD_ALL);
   ~Parameters();
   Parameters(const Parameters&) = delete;
   Parameters& operator=(const Parameters&) = delete;
@@ -25,6 +26,7 @@ class Parameters {
   ht_shards* shards() const { return shards_; }
   ht_dtype dtype() const { return dtype_; }
   bool has_masters() const { return has_masters_; }
+  ht_shards_needs measure(ht_shard_strategy strategy, int ranks) const;
 
   // Whole, while the parameter's unit is acquired or has begun its gradients.
   Tensor value(ParameterId id) const { return whole(id, HT_SHARD_VALUE); }
@@ -38,6 +40,7 @@ class Parameters {
   void keep_own_part(ParameterId id, ht_shard_array array, const Tensor& in_file_layout);
 
  private:
+  ht_shards_desc describe(ht_shard_strategy strategy) const;
   Tensor whole(ParameterId id, ht_shard_array array) const;
   ht_dtype dtype_of(ParameterId id, ht_shard_array array) const;
   Span owned(ParameterId id, int rank) const;
@@ -47,7 +50,8 @@ class Parameters {
   const ParameterList& list_;
   ht_dtype dtype_;
   bool has_masters_;
-  ht_shards* shards_ = nullptr;
+  std::vector<ht_parameter_desc> descs_;
+  ht_shards* shards_ = nullptr;  // null on a dry device
 };
 
 }  // namespace train

@@ -51,7 +51,7 @@ class Tape {
       *gradient = term;
     } else if (gradient) {
       const auto [so_far, total] = accumulate(gradient, term.shape());
-      check(ht_add(so_far.get(), term.get(), total.get(), device.stream()));
+      device.call(ht_add, so_far.get(), term.get(), total.get());
     }
   }
 

@@ -74,7 +74,7 @@ class Builder {
     add([=](Tape& tape, Flow& flow) {
       const Tensor& timesteps = flow.inputs.timesteps;
       const Value waves{tape.empty({timesteps.size(0), frequencies}), nullptr};
-      check(ht_timestep_embedding(&desc, timesteps.get(), waves.data.get(), tape.device.stream()));
+      tape.device.call(ht_timestep_embedding, &desc, timesteps.get(), waves.data.get());
       const Value of_class = classes ? (*classes)(tape, flow.inputs.labels) : Value{};
       flow.embedding = silu(tape, second(tape, silu(tape, first(tape, waves)), of_class));
     });
@@ -184,7 +184,6 @@ UNet::UNet(UNetConfig config)
 Value UNet::forward(Tape& tape, const std::optional<UNetInputs>& inputs,
                     std::vector<size_t>& starts) const {
   ht_shards* shards = tape.parameters.shards();
-  ht_stream* stream = tape.device.stream();
   Flow flow;
   const Phase phase(tape.device, "forward");
   if (inputs) {
@@ -193,9 +192,9 @@ Value UNet::forward(Tape& tape, const std::optional<UNetInputs>& inputs,
       flow.hidden.data = tape.device.dense_copy(inputs->pictures, dtype);
   }
   for (int unit = 0; unit <= last_unit(); ++unit) {
-    if (unit > 0) check(ht_shards_release(shards, unit - 1, stream));
-    check(ht_shards_acquire(shards, unit, stream));
-    if (unit < last_unit()) check(ht_shards_prefetch(shards, unit + 1, stream));
+    if (unit > 0) tape.device.call(ht_shards_release, shards, unit - 1);
+    tape.device.call(ht_shards_acquire, shards, unit);
+    if (unit < last_unit()) tape.device.call(ht_shards_prefetch, shards, unit + 1);
     starts.push_back(tape.length());
     if (inputs)
       for (const Layer& layer : units_[unit]) layer(tape, flow);
@@ -207,7 +206,7 @@ Tensor UNet::predict(const Parameters& parameters, const std::optional<UNetInput
   Tape tape(parameters, false);
   std::vector<size_t> starts;
   const Value prediction = forward(tape, inputs, starts);
-  check(ht_shards_release(parameters.shards(), last_unit(), tape.device.stream()));
+  tape.device.call(ht_shards_release, parameters.shards(), last_unit());
   return prediction.data;
 }
 
@@ -221,14 +220,13 @@ void UNet::backpropagate(const Parameters& parameters, const std::optional<UNetI
 
   const Phase phase(tape.device, "backward");
   ht_shards* shards = parameters.shards();
-  ht_stream* stream = tape.device.stream();
   for (int unit = last_unit(); unit >= 0; --unit) {
-    check(ht_shards_acquire(shards, unit, stream));
-    if (unit > 0) check(ht_shards_prefetch(shards, unit - 1, stream));
-    check(ht_shards_begin_gradients(shards, unit, stream));
+    tape.device.call(ht_shards_acquire, shards, unit);
+    if (unit > 0) tape.device.call(ht_shards_prefetch, shards, unit - 1);
+    tape.device.call(ht_shards_begin_gradients, shards, unit);
     tape.rewind_to(starts[unit]);
-    check(ht_shards_reduce_gradients(shards, unit, contributors, stream));
-    check(ht_shards_release(shards, unit, stream));
+    tape.device.call(ht_shards_reduce_gradients, shards, unit, contributors);
+    tape.device.call(ht_shards_release, shards, unit);
   }
 }
 

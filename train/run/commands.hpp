@@ -32,6 +32,14 @@ struct TuneOptions {
 };
 int tune_command(const TuneOptions& options);
 
+struct PlanOptions {
+  std::string config;
+  std::vector<std::string> overrides;
+  int cards = 0;       // 0 takes the config's ranks
+  int64_t memory = 0;  // of each; 0 takes this machine's
+};
+int plan_command(const PlanOptions& options);
+
 int doctor_command();
 
 }  // namespace train

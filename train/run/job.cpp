@@ -174,7 +174,8 @@ std::string Job::settings() const {
       "the step to resume from (out must be a shared folder)=", start ? start->progress.step : 0,
       "\nsave_every=", config.save_every, "\neval_samples=", held_out ? config.eval_samples : 0,
       "\nsample_rows=", config.sample_rows, "\nsample_steps=", config.sample_steps,
-      "\nguidance=", config.guidance, "\nloss_scale=", config.loss_scale, "\n");
+      "\nguidance=", config.guidance, "\nloss_scale=", config.loss_scale,
+      "\nsharding=", kShardingNames[config.sharding], "\n");
   constexpr size_t kLongest = 40;
   for (const auto& [key, value] : recipe) {
     Checksum checksum;

@@ -24,7 +24,9 @@ Tensor Optimizer::update(const Progress& progress) const {
   const Tensor rate = device.scalar(config_.rate_at(progress.step + 1));
   const Tensor count = device.upload(std::vector{progress.updates + 1});
   Tensor norm = device.empty({1});
-  check(ht_shards_gradient_norm(parameters_.shards(), scale.get(), norm.get(), device.stream()));
+  device.call(ht_shards_finish_gradients, parameters_.shards(), nullptr);
+  device.call(ht_shards_gradient_norm, parameters_.shards(), scale.get(), norm.get());
+  device.call(ht_shards_expire, parameters_.shards());
   const auto args = sized(ht_adamw_args{.count = static_cast<int32_t>(tensors_.size()),
                                         .tensors = tensors_.data(),
                                         .rate = rate.get(),

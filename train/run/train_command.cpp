@@ -22,7 +22,8 @@ class Trainer {
       : job_(job),
         config_(job.config),
         device_(device),
-        parameters_(device, job.unet.parameter_list(), Parameters::Use::training, config_.dtype()) {
+        parameters_(device, job.unet.parameter_list(), Parameters::Use::training, config_.dtype(),
+                    config_.sharding) {
     if (job.start) {
       job.start->load_into(parameters_);
       progress_ = job.start->progress;

@@ -1,9 +1,11 @@
 #include "train/run/train_config.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 
 #include "train/base/console.hpp"
+#include "train/data/dataset.hpp"
 #include "train/run/progress.hpp"
 
 namespace train {
@@ -43,6 +45,9 @@ void read_running(TrainConfig& config, Settings& settings) {
       usual != nullptr && config.tuning.path.empty())
     config.tuning.path = usual;
   config.ranks = static_cast<int>(settings.integer("ranks", 1, 1, kMostOwnRanks));
+  config.sharding = static_cast<ht_shard_strategy>(
+      std::ranges::find(kShardingNames, settings.choice("sharding", kShardingNames)) -
+      kShardingNames.begin());
   config.threads = static_cast<int>(settings.integer("threads", 0, 0, 1024));
   config.save_every = settings.integer("save_every", 1000, 0, kMaxSteps);
   config.keep_checkpoints = settings.integer("keep_checkpoints", 2, 1, kMaxSteps);
@@ -108,6 +113,15 @@ TrainConfig TrainConfig::read(const fs::path& file, const std::vector<std::strin
         config.model.schedule->prediction_type(),
         "; if not, set beta_schedule and prediction_type, or name its pipeline folder");
   return config;
+}
+
+UNetConfig TrainConfig::sized_model() const {
+  UNetConfig unet = model.unet;
+  if (unet.height == 0) {
+    const Shape pictures = load_dataset(find_training_pictures(data), false).shape;
+    unet.height = pictures[1], unet.width = pictures[2];
+  }
+  return unet;
 }
 
 ht_dtype TrainConfig::dtype() const {

@@ -6,6 +6,9 @@
 
 namespace train {
 
+// The values of the key `sharding`, by ht_shard_strategy.
+inline const std::vector<std::string> kShardingNames{"all", "gradients", "none"};
+
 struct TrainConfig {
   ModelFolder model;  // with its schedule and no-class label as this run has them
   fs::path data, out;
@@ -27,6 +30,7 @@ struct TrainConfig {
   bool vendor_gemm;
   TuningFile tuning;
   int ranks, threads;
+  ht_shard_strategy sharding;
   int64_t save_every, keep_checkpoints;
   std::optional<int64_t> resume_step;  // else the latest
   double max_minutes;
@@ -37,6 +41,8 @@ struct TrainConfig {
 
   static TrainConfig read(const fs::path& file, const std::vector<std::string>& overrides);
 
+  // With the data's size, if it has none of its own.
+  UNetConfig sized_model() const;
   ht_dtype dtype() const;
   bool scales_loss() const { return dtype() == HT_FLOAT16; }
   double rate_at(int64_t step) const;  // from step 1

@@ -5,7 +5,6 @@
 #include <sstream>
 
 #include "train/base/console.hpp"
-#include "train/data/dataset.hpp"
 #include "train/model/unet.hpp"
 #include "train/run/commands.hpp"
 #include "train/run/train_config.hpp"
@@ -25,11 +24,7 @@ Calls calls_in_log(const fs::path& path) {
 
 // Those of one microbatch.
 Calls calls_of_training(Device& device, const TrainConfig& config) {
-  UNetConfig model = config.model.unet;
-  if (model.height == 0) {
-    const Shape pictures = load_dataset(find_training_pictures(config.data), false).shape;
-    model.height = pictures[1], model.width = pictures[2];
-  }
+  const UNetConfig model = config.sized_model();
   const UNet unet(model);
   Parameters parameters(device, unet.parameter_list(), Parameters::Use::training, config.dtype());
   parameters.initialise(config.seed);
