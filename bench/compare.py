@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from bench import collectives, control, evidence, kernels, patched, simulator, steps
+from bench import collectives, control, evidence, kernels, patched, sharding, simulator, steps
 from bench.processes import KEEP_FREED_MEMORY
 from bench.tables import print_header, print_row
 
@@ -20,11 +20,13 @@ PARTS = (
     "kernels",
     "collectives",
     "control",
+    "sharding",
     "simulator",
     "evidence",
     "gpu-step",
     "gpu-patched",
     "gpu-kernels",
+    "gpu-sharding",
 )
 
 
@@ -51,6 +53,8 @@ def run_part(part: str, build: Path, rows: str, scratch: Path) -> None:
         collectives.compare(build, scratch)
     elif part == "control":
         control.measure(build)
+    elif part == "sharding":
+        sharding.compare(build, scratch, "cpu")
     elif part == "simulator":
         print_header("Simulator, million multiply-adds/s", "Default", "With --exact")
         for row in simulator.rows(build):
@@ -61,6 +65,8 @@ def run_part(part: str, build: Path, rows: str, scratch: Path) -> None:
         print(f"\n{part}: unmeasured, since PyTorch finds no GPU")
     elif part == "gpu-patched":
         patched.compare(build, "cuda")
+    elif part == "gpu-sharding":
+        sharding.compare(build, scratch, "cuda")
     elif part == "gpu-step":
         steps.compare_on_gpu(build, scratch, peer_device)
     else:

@@ -20,7 +20,7 @@ PROGRAMS = [
     "huge_tests",
     "test_rank",
 ]
-SOURCES = ["bench/*.py", "bench/*.json", "bench/*.yaml", "examples/*", "tests/train/*.py"]
+SOURCES = ["bench/*.py", "bench/*.json", "bench/*.yaml", "examples/**/*.*", "tests/train/*.py"]
 SOURCES += ["tests/gpusim/simulator.py", "pyproject.toml", "LICENSE"]
 SOURCES += ["bindings/python/halotile/**/*.py", "tests/python/*.py", "tests/python/*.json"]
 SOURCES += ["bindings/python/halotile_backend/*.py", "tests/ranks/*.py"]

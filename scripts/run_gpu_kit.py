@@ -29,6 +29,10 @@ PYTORCH_TESTS = [
     f"tests/python/test_{each}.py" for each in ("adapter", "models", "ops", "patching")
 ]
 PYTORCH_RANK_TESTS = ["tests/python/test_group.py", "tests/python/test_backend.py"]
+SHARDING_TESTS = [
+    f"tests/python/test_{each}.py"
+    for each in ("sharding", "sharded_models", "checkpoints_of_shards")
+]
 BRIEF = ["env", "HALOTILE_TEST_BRIEF=1"]
 
 
@@ -77,6 +81,8 @@ def steps() -> list[Step]:
         Step("Trainer tests", 60, [*pytest, "tests/train/test_cuda.py"]),
         Step("NCCL: the trainer", 30, [*on_nccl, "tests/ranks/test_trainer.py"]),
         Step("NCCL: from PyTorch", 120, [*through_pytorch, *PYTORCH_RANK_TESTS], without_pytorch),
+        Step("Sharding from PyTorch", 240, [*through_pytorch, *SHARDING_TESTS], without_pytorch),
+        Step("Sharding beside FSDP2", 120, [*bench, "gpu-sharding"], without_pytorch),
         Step("NCCL: as its double behaves", 60, [*pytest, "tests/gpusim/test_nccl.py"]),
         Step("Tuning tests", 60, [*pytest, "tests/train/test_tune.py"]),
         Step("A training step beside PyTorch", 60, [*bench, "gpu-step"]),

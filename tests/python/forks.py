@@ -12,7 +12,13 @@ from support import PATIENCE
 
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
-    ["halotile.torch", "torch.distributed.fsdp", "torch._dynamo", "pytest"]
+    [
+        "halotile.torch",
+        "torch.distributed.fsdp",
+        "torch._dynamo",
+        "pytest",
+        "diffusers.models.transformers.sana_transformer",
+    ]
 )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import diffusers
 import torch
 
-from halotile.check import randomise
+from halotile._model_folders import randomise
 from halotile.examples import example_inputs
 
 CONFIGS = json.loads(Path(__file__).with_name("models.json").read_text())

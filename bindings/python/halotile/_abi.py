@@ -232,6 +232,69 @@ SPATIAL_OPS = {
     for way in ("forward", "backward")
 }
 
+
+class ParameterDesc(ctypes.Structure):
+    _fields_ = (
+        ("elements", c_int64),
+        ("dtype", c_uint32),
+        ("unit", c_int32),
+        ("frozen", c_int32),
+        ("compute_dtype", c_uint32),
+        ("offloaded", c_int32),
+        ("reserved", c_int32),
+    )
+
+
+Allocate = ctypes.CFUNCTYPE(c_void_p, c_void_p, Device, c_size_t)
+Free = ctypes.CFUNCTYPE(None, c_void_p, Device, c_void_p)
+Lend = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_int32, c_int32, c_size_t)
+TakeBack = ctypes.CFUNCTYPE(None, c_void_p, c_int32, c_int32)
+
+
+class Allocator(ctypes.Structure):
+    _fields_ = (("context", c_void_p), ("allocate", Allocate), ("free", Free))
+
+
+class Lender(ctypes.Structure):
+    _fields_ = (("context", c_void_p), ("lend", Lend), ("take_back", TakeBack))
+
+
+class AdamWTensors(ctypes.Structure):
+    _fields_ = tuple(
+        (name, Tensor)
+        for name in ("parameter", "gradient", "first_moment", "second_moment", "average", "copy")
+    )
+
+
+_define(
+    "shards_desc",
+    ("parameter_count", c_int32),
+    ("parameters", POINTER(ParameterDesc)),
+    ("states strategy", c_int32),
+    ("allocator", POINTER(Allocator)),
+    ("lender", POINTER(Lender)),
+    ("agenda", c_void_p),
+    ("key", c_uint64),
+)
+_define(
+    "shards_needs",
+    ("values gradients states offloaded whole_values whole_gradients scratch", c_int64),
+    ("gathered reduced", c_int64),
+)
+_define(
+    "parameter_place",
+    ("is_in_place", c_int32),
+    ("whole_value whole_gradient local_gradient copy copy_bytes", c_int64),
+)
+_define(
+    "adamw_args",
+    ("count", c_int32),
+    ("tensors", POINTER(AdamWTensors)),
+    ("rate step gradient_scale gradient_norm", TensorPointer),
+    ("beta1 beta2 eps weight_decay max_norm", c_double),
+    ("average_decay", TensorPointer),
+)
+
 LIBRARY_PATH = Path(
     os.environ.get("HALOTILE_LIBRARY") or Path(__file__).with_name("lib") / "libhalotile.so"
 )
@@ -256,6 +319,8 @@ def _load() -> ctypes.CDLL:
         "tuning_load": (c_void_p, c_char_p, c_size_t),
         "group_history": (c_void_p, c_char_p, c_size_t, c_void_p),
         "sharded_conv2d_rows": (c_void_p, c_int64, c_void_p, c_void_p, c_void_p),
+        "agenda_declare": (c_void_p, c_int64, c_int64),
+        "shards_copy": (c_void_p, c_int32, Workspace, c_void_p),
         "sequence_workspace": (c_void_p, c_void_p, c_void_p, c_void_p),
         "sequence_run": (c_void_p, c_void_p, Workspace, c_void_p),
     }.items():

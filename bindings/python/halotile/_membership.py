@@ -6,7 +6,7 @@ import logging
 import multiprocessing.util
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -70,6 +70,10 @@ class Job:
         self._process = os.getpid()
         self._long_work: list[str] = []
         self._place = ""
+        # For what must serve other ranks first. Barriers are by their ranks; the last to be added
+        # to before_leaving runs first.
+        self.before_barrier: dict[tuple[int, ...], Callable[[], None]] = {}
+        self.before_leaving: list[Callable[[], None]] = []
         atexit.register(self._leave_at_exit)
         # A child of multiprocessing ends without atexit.
         multiprocessing.util.Finalize(None, self._leave_at_exit, exitpriority=0)
@@ -131,8 +135,14 @@ class Job:
         return text.raw[: size.value].decode(errors="replace")
 
     def leave(self) -> None:
-        while self.is_open:
-            library.ht_group_destroy(self._handles.popitem()[1])
+        try:
+            if self.is_open and self.before_leaving:
+                self.before_leaving.pop()()
+        finally:
+            if self.is_open and self.before_leaving:
+                self.leave()
+            while self.is_open:
+                library.ht_group_destroy(self._handles.popitem()[1])
 
     def _leave_at_exit(self) -> None:
         error = getattr(sys, "last_value", None)  # an exception that nothing caught

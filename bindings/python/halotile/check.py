@@ -1,13 +1,14 @@
-"""Compares a diffusers model with and without ht.patch: output, gradients, time and memory."""
+"""Compares a diffusers model with and without ht.patch: output, gradients, time and memory. With
+--ranks, compares its sharded with its unsharded training."""
 
 import argparse
-import json
 import statistics
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,12 @@ import torch
 from torch import Tensor
 
 import halotile.torch as ht
-from halotile.examples import FAMILIES, example_inputs, flat_output
+from halotile._model_folders import DTYPES, configs_in, load
+from halotile._sharding_trial import Trial
+from halotile.examples import example_inputs, flat_output
 
 TOLERANCE = 1e-4
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-MOST_CONFIG_BYTES = 1 << 20
+MOST_RANKS = 64
 
 
 @contextmanager
@@ -131,65 +133,17 @@ def compare(model: Any, inputs: dict[str, Any], dtype: torch.dtype, repeats: int
     )
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MOST_CONFIG_BYTES:
-            sys.exit(f"{path} has over 1 MiB, so it is not a model's config.json")
-        config = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        sys.exit(f"cannot read {path}: {error}; MODEL is a diffusers folder, or a config.json")
-    return config if isinstance(config, dict) else {}
-
-
-def configs_in(path: Path) -> list[Path]:
-    is_pipeline = (path / "model_index.json").exists()
-    found = (
-        sorted(path.glob("*/config.json"))
-        if is_pipeline
-        else [path / "config.json" if path.is_dir() else path]
-    )
-    names = [str(read_config(each).get("_class_name")) for each in found]
-    if not FAMILIES.keys() & names:
-        sys.exit(
-            f"the _class_name in {path} is {', '.join(names) or 'missing'}, but inputs can be "
-            f"made only for {', '.join(FAMILIES)}"
-        )
-    return [each for each, name in zip(found, names, strict=True) if name in FAMILIES]
-
-
-def randomise(model: Any) -> Any:
-    """Layers that start at exactly 0 or 1 would hide mistakes."""
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.min() == parameter.max():
-                parameter += 0.05 * torch.randn_like(parameter)
-    return model
-
-
-def load(config_path: Path, with_weights: bool) -> Any:
-    try:
-        import diffusers
-    except ImportError:
-        sys.exit("this needs diffusers; install it with pip")
-    config = read_config(config_path)
-    kind = getattr(diffusers, config["_class_name"])
-    files = [each.name.split(".") for each in config_path.parent.glob("diffusion_pytorch_model*")]
-    if not with_weights or not files:
-        print("with random weights")
-        torch.manual_seed(0)
-        return randomise(kind.from_config(config))
-    shortest = min(files, key=len)
-    variant = shortest[1].partition("-")[0] if len(shortest) == 3 else None
-    return kind.from_pretrained(config_path.parent, variant=variant).float()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser("python -m halotile.check", description=__doc__)
     parser.add_argument(
         "model",
         metavar="MODEL",
         type=Path,
+        nargs="?",
         help="a diffusers model or pipeline folder, or a config.json for random weights",
+    )
+    parser.add_argument(
+        "--ranks", type=int, help="processes; without MODEL, on a small built-in one"
     )
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--precision", choices=DTYPES, default="fp32", help="others use autocast")
@@ -197,20 +151,32 @@ def main() -> None:
     parser.add_argument("--side", type=int, help="of the input picture or latent")
     parser.add_argument("--repeats", type=int, default=3, help="timed steps")
     arguments = parser.parse_args()
-    for name in ("batch", "side", "repeats"):
+    for name in ("batch", "side", "repeats", "ranks"):
         if (value := getattr(arguments, name)) is not None and value < 1:
             parser.error(f"--{name} is {value}, but must be 1 or more")
+    if (arguments.ranks or 0) > MOST_RANKS:
+        parser.error(f"--ranks is {arguments.ranks}, but must be at most {MOST_RANKS}")
+    if arguments.model is None and arguments.ranks is None:
+        parser.error("give MODEL, or --ranks")
     try:
         torch.empty(0, device=arguments.device)
     except (RuntimeError, AssertionError) as error:
         parser.error(f"--device is {arguments.device}, but PyTorch cannot use it: {error}")
 
-    agree = True
-    for config in configs_in(arguments.model):
-        print(f"\n{config}: {arguments.precision} on {arguments.device}")
-        model = load(config, arguments.model.is_dir()).to(arguments.device).eval()
+    agree, dtype = True, DTYPES[arguments.precision]
+    for config in configs_in(arguments.model) if arguments.model else [None]:
+        print(
+            f"\n{config or 'a small model'}: {arguments.precision} on {arguments.device}",
+            flush=True,
+        )
+        build = partial(load, config, arguments.model.is_dir()) if config else None
+        if arguments.ranks or build is None:
+            trial = Trial(build, arguments.device, dtype, arguments.batch, arguments.side)
+            agree &= trial.run(arguments.ranks)
+            continue
+        model = build().to(arguments.device).eval()
         inputs = example_inputs(model, arguments.batch, arguments.side)
-        agree &= compare(model, inputs, DTYPES[arguments.precision], arguments.repeats)
+        agree &= compare(model, inputs, dtype, arguments.repeats)
     print("\nthe results agree" if agree else "\nthe results DIFFER by more than rounding explains")
     sys.exit(not agree)
 

@@ -14,22 +14,41 @@ from halotile.torch.functional import (
     rms_norm,
 )
 from halotile.torch.ranks.group import Group, init
+from halotile.torch.sharding.gradients import clip_grad_norm_, microbatches
+from halotile.torch.sharding.planner import Plan, plan
+from halotile.torch.sharding.shard import full_state_dict, shard
+from halotile.torch.sharding.weights import empty_parameters
+from halotile.torch.training.adamw import AdamW
+from halotile.torch.training.checkpoints import export, load, save
+from halotile.torch.training.ema import EMA
 
 halotile_backend.register()
 
 __all__ = [
+    "EMA",
+    "AdamW",
     "Group",
+    "Plan",
     "Report",
     "attention",
+    "clip_grad_norm_",
     "conv2d",
     "conv3d",
+    "empty_parameters",
+    "export",
+    "full_state_dict",
     "fused_norm",
     "glu",
     "group_norm",
     "init",
     "layer_norm",
     "linear_attention",
+    "load",
+    "microbatches",
     "patch",
+    "plan",
     "rms_norm",
+    "save",
+    "shard",
     "unpatch",
 ]

@@ -3,13 +3,14 @@
 import ctypes
 import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 
-from halotile._abi import CPU, CUDA, Unsupported, check
+from halotile._abi import CPU, CUDA, CUDA_HOST, Device, Unsupported, check, library
 from halotile._program import Program, Sizes
 from halotile._stream import Event, Stream
 
@@ -87,6 +88,22 @@ class Adapter(threading.local):
     def stream(self, device: torch.device) -> Stream:
         kind, index = self.place(device)
         return self.cpu_stream() if kind == CPU else self.gpu_stream(index)
+
+    def stream_identity(self, device: torch.device) -> int | None:
+        """The same on every thread."""
+        return self.stream(device).cuda_stream
+
+    def host_place(self, device: torch.device) -> tuple[int, int]:
+        return (CPU, 0) if device.type == "cpu" else (CUDA_HOST, device.index)
+
+    def host_bytes(self, size: int, device: torch.device) -> torch.Tensor:
+        """Memory on the host that the device can reach. PyTorch's own pinned blocks are rounded up
+        to a power of two, and are reused without regard to our kernels."""
+        place, address = Device(*self.host_place(device)), ctypes.c_void_p()
+        check(library.ht_allocate(place, max(size, 1), ctypes.byref(address)))
+        lease = (ctypes.c_byte * max(size, 1)).from_address(address.value or 0)
+        weakref.finalize(lease, library.ht_free, place, address).atexit = False
+        return torch.frombuffer(lease, dtype=torch.uint8)[:size]
 
     def scratch(self, size: int, stream: Stream) -> torch.Tensor:
         """For work that is queued on the current stream before this is dropped."""

@@ -64,7 +64,12 @@ def why_not_plain(layer: Layer) -> str | None:
         or layer._backward_pre_hooks
     ):
         return "it has hooks"
-    return "its forward is overridden" if "forward" in layer.__dict__ else None
+    own = layer.__dict__.get("forward")
+    return (
+        None
+        if own is None or getattr(own, "is_transparent", False)
+        else "its forward is overridden"
+    )
 
 
 def is_plain(layer: Layer, *names: str) -> bool:

@@ -238,6 +238,8 @@ class Flat:
         def call(group: Any, _: Any, stream: Any) -> int:
             return int(library.ht_barrier(group, stream) or library.ht_stream_sync(stream))
 
+        if serve := self.job.before_barrier.get(self.party.ranks):
+            serve()
         self._run(call, (), (), False, self.device)
 
     def sizes_of(self, lengths: Sequence[int]) -> list[list[int]]:
@@ -249,3 +251,13 @@ class Flat:
         if any(min(each) < 0 for each in sizes):  # poisoned
             self.barrier()
         return sizes
+
+    def texts_of(self, text: str) -> list[str]:
+        """Every rank's short text. The host waits."""
+        own = text.encode(errors="surrogateescape")
+        (lengths,) = self.sizes_of([len(own)])
+        columns = self.sizes_of(list(own.ljust(max(lengths)))) if any(lengths) else []
+        return [
+            bytes(column[rank] for column in columns[:length]).decode(errors="surrogateescape")
+            for rank, length in enumerate(lengths)
+        ]

@@ -1,0 +1,1 @@
+"""What a training loop needs around its models, sharded or not."""

@@ -1,0 +1,165 @@
+"""The scripts of examples/, on tiny pipelines, under the launchers that their users have."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+
+import diffusers
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+from forks import free_port, run_ranks
+from PIL import Image
+from sharded import chain, digest, error, plain_loss, train, weights
+from support import PATIENCE, ROOT
+from zoo import build
+
+import halotile.torch as ht
+
+pytestmark = pytest.mark.slow
+CAPTIONS = ["a red fox", "a fox", "red", "a red red fox", "fox fox"]
+TEXT = {"vocab_size": 8, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+def tokenizer():
+    words = {word: index for index, word in enumerate(["<pad>", "<unk>", "a", "red", "fox"])}
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<unk>"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, pad_token="<pad>", model_max_length=6
+    )
+
+
+def save_pipeline(folder, **parts):
+    for name, part in parts.items():
+        part.save_pretrained(folder / name)
+    index = {n: [type(p).__module__.partition(".")[0], type(p).__name__] for n, p in parts.items()}
+    (folder / "model_index.json").write_text(json.dumps(index))
+    return folder
+
+
+def run_script(name, arguments):
+    sys.path.insert(0, str(ROOT / "examples"))
+    sys.argv = [name, *map(str, arguments)]
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+
+def launch(launcher, name, arguments):
+    command = [sys.executable, "-m", *launcher, ROOT / "examples" / name, *arguments]
+    variables = {"PYTHONPATH": str(ROOT / "bindings/python"), "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(
+        [*map(str, command)],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+        check=False,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def result(kind, folder):
+    return kind.from_pretrained(folder).state_dict()
+
+
+def test_sana_under_accelerate_equals_a_run_that_was_resumed_on_other_ranks(tmp_path):
+    gemma = transformers.Gemma2Config(hidden_size=20, num_key_value_heads=1, head_dim=8, **TEXT)
+    model = save_pipeline(
+        tmp_path / "sana",
+        transformer=build("sana"),
+        vae=build("dc_ae"),
+        text_encoder=transformers.Gemma2Model(gemma),
+        tokenizer=tokenizer(),
+    )
+    (data := tmp_path / "data").mkdir()
+    for index, caption in enumerate(CAPTIONS):
+        pixels = np.random.default_rng(index).integers(0, 256, (40, 50, 3), np.uint8)
+        Image.fromarray(pixels).save(data / f"{index}.{'png' if index % 2 else 'JPG'}")
+        (data / f"{index}.txt").write_text(caption)
+    usual = [
+        "--model",
+        model,
+        "--data",
+        data,
+        "--pixels=32",
+        "--microbatches=3",
+        "--lr=1e-3",
+        "--ema-decay=0.5",
+    ]
+
+    accelerate = [
+        "accelerate.commands.launch",
+        "--multi_gpu",
+        "--num_processes=2",
+        f"--main_process_port={free_port()}",
+    ]
+    said = launch(accelerate, "sana.py", [*usual, "--steps=3", "--out", tmp_path / "a"])
+    assert said.count("step ") == 3
+    for size, steps in ((1, 2), (3, 3)):
+        run_ranks(
+            size,
+            run_script,
+            "sana.py",
+            [*usual, f"--steps={steps}", "--recompute", "--out", tmp_path / "b"],
+        )
+    first, second, start = (
+        result(diffusers.SanaTransformer2DModel, tmp_path / each / "transformer")
+        for each in ("a", "b", "sana")
+    )
+    assert digest(first) == digest(second) and 1e-3 < error(first, start) < 0.1
+
+
+def test_dmd2_under_torchrun_equals_one_rank(tmp_path):
+    clip = transformers.CLIPTextConfig(
+        hidden_size=24, projection_dim=32, bos_token_id=1, eos_token_id=2, **TEXT
+    )
+    model = save_pipeline(
+        tmp_path / "sdxl",
+        unet=build("sdxl_unet"),
+        text_encoder=transformers.CLIPTextModel(clip),
+        text_encoder_2=transformers.CLIPTextModelWithProjection(clip),
+        tokenizer=tokenizer(),
+        tokenizer_2=tokenizer(),
+        scheduler=diffusers.EulerDiscreteScheduler(beta_schedule="scaled_linear"),
+    )
+    (prompts := tmp_path / "prompts.txt").write_text("\n".join(CAPTIONS))
+    usual = ["--model", model, "--prompts", prompts, "--pixels=64", "--microbatches=2", "--lr=1e-3"]
+    usual += ["--steps=4", "--critic-steps=2"]
+
+    torchrun = ["torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    said = launch(torchrun, "dmd2.py", [*usual, "--offload-optimizers", "--out", tmp_path / "a"])
+    assert (said.count("critic loss"), said.count("generator loss")) == (4, 2)
+    run_ranks(1, run_script, "dmd2.py", [*usual, "--out", tmp_path / "b"])
+    first, second, start = (
+        result(diffusers.UNet2DConditionModel, tmp_path / each / "unet")
+        for each in ("a", "b", "sdxl")
+    )
+    assert digest(first) == digest(second) and 1e-3 < error(first, start) < 0.1
+
+
+def with_accelerator():
+    import accelerate
+
+    accelerator, model = accelerate.Accelerator(cpu=True), ht.shard(chain())
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    with pytest.raises(
+        ValueError, match=r"to `optimizer, \.\.\. = accelerator\.prepare\(optimizer"
+    ):
+        accelerator.prepare(model)
+    optimizer = accelerator.prepare(optimizer)
+    for step in range(3):
+        accelerator.backward(plain_loss(model, step, accelerator.process_index))
+        accelerator.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert error(weights(model), train(chain(), total=2, clip=0.1)) < 1e-6
+    accelerator.end_training()
+
+
+def test_an_accelerator_prepares_the_rest_and_refuses_the_model_with_the_line_to_change():
+    run_ranks(2, with_accelerator, variables={"GLOO_SOCKET_IFNAME": "lo", "HALOTILE_DEVICE": "cpu"})
