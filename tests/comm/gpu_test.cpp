@@ -1,5 +1,7 @@
 // What one process can show on GPUs. tests/ranks runs the other suites on them, a process a rank.
+#include <algorithm>
 #include <cmath>
+#include <span>
 
 #include "tests/comm/ranks.hpp"
 #include "tests/support/backend.hpp"
@@ -55,6 +57,28 @@ TEST_P(GpuGroup, ShardsAddMicrobatchesAndGiveTheNorm) {
   const Tensor norm(HT_FLOAT32, {1}), scale(Array({1}, 0.5).rounded(HT_FLOAT32));
   stream.finish(ht_shards_gradient_norm(shards, scale, norm, stream));
   EXPECT_TRUE(is_close(norm.read(), Array({1}, 0.5 * std::sqrt(squares))));
+}
+
+TEST_P(GpuGroup, AdamWUpdatesStateThatIsOffloaded) {
+  const int64_t length = 1001;
+  const ht_device pinned{HT_DEVICE_CUDA_HOST, backend().device.index};
+  void* memory = nullptr;
+  check(ht_allocate(pinned, 3 * length * sizeof(float), &memory));
+  const std::span state(static_cast<float*>(memory), 3 * length);
+  std::ranges::fill(state, 0);
+  const auto on_host = [&](int index) {
+    return ht_tensor{&state[index * length], pinned, 1, HT_FLOAT32, &length};
+  };
+  const Tensor gradient(Array({length}, 2.0).rounded(HT_FLOAT32)), half(HT_BFLOAT16, {length}),
+      rate(Array({1}, 0.25).rounded(HT_FLOAT32)), step(Array({1}, 1.0).rounded(HT_INT64));
+  const ht_adamw_tensors tensors{on_host(0), gradient.view(), on_host(1), on_host(2),
+                                 {},         half.view()};
+  const auto args = sized(ht_adamw_args{
+      .count = 1, .tensors = &tensors, .rate = rate, .step = step, .beta1 = 0.5, .beta2 = 0.75});
+  stream.finish(ht_adamw_step(&args, stream));
+  for (int64_t i = 0; i < 3 * length; ++i) ASSERT_FLOAT_EQ(state[i], i < length ? -0.25F : 1.0F);
+  EXPECT_TRUE(is_all(half.read(), -0.25));
+  check(ht_free(pinned, memory));
 }
 
 TEST_P(GpuGroup, ThatWasMadeWithoutAGpuRefusesOne) {

@@ -60,10 +60,14 @@ def test_a_host_that_is_cut_off_is_named(tmp_path, data):
         assert "rank 1 of 2 is frozen or unreachable" in job.said(0) and " at step " in job.said(0)
 
 
-def test_two_gpus_give_the_bytes_of_one(tmp_path, data):
+@pytest.mark.parametrize(
+    "strategies", [["all"], pytest.param(["gradients", "none"], marks=pytest.mark.full)]
+)
+def test_two_gpus_give_the_bytes_of_one(tmp_path, data, strategies):
     jobs.require("nccl")
     keys = {"steps": 2, "precision": "bf16"}
     one = workspace(tmp_path / "one", data, **keys).train()
-    two = workspace(tmp_path / "two", data, "--gpus=2", "--seed=4", **keys).train(ranks=2)
-    assert "2 ranks, from cuda:0" in two.said
-    assert two.results() == one.results()
+    for sharding in strategies:
+        two = workspace(tmp_path / sharding, data, "--gpus=2", "--seed=4", **keys)
+        assert "2 ranks, from cuda:0" in two.train(ranks=2, sharding=sharding).said
+        assert two.results() == one.results()
