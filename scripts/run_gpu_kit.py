@@ -29,10 +29,7 @@ PYTORCH_TESTS = [
     f"tests/python/test_{each}.py" for each in ("adapter", "models", "ops", "patching")
 ]
 PYTORCH_RANK_TESTS = ["tests/python/test_group.py", "tests/python/test_backend.py"]
-SHARDING_TESTS = [
-    f"tests/python/test_{each}.py"
-    for each in ("sharding", "sharded_models", "checkpoints_of_shards")
-]
+SHARDING_TESTS = sorted(str(each) for each in KIT.glob("tests/python/test_*shard*.py"))
 BRIEF = ["env", "HALOTILE_TEST_BRIEF=1"]
 
 

@@ -95,3 +95,15 @@ def digest(tensors):
 def whole_bytes():
     """Of the units that are gathered now."""
     return sum(unit.storage.nbytes() for unit in {piece.unit for piece in PIECES.values()})
+
+
+def matches_unsharded(build, loss=plain_loss, tolerance=1e-6, **options):
+    """Returns a digest of the result."""
+    start, wanted = weights(build()), train(build(), loss)
+    found = train(ht.shard(build(), **options), loss)
+    assert error(found, wanted) < tolerance < error(start, wanted) / 100
+    return digest(found)
+
+
+def same_bits_on_any_ranks(body, *arguments, sizes=(1, 2, 3)):
+    assert len({each for size in sizes for each in on_ranks(size, body, *arguments)}) == 1

@@ -1,15 +1,11 @@
-"""ht.shard on models that are not from diffusers."""
+"""ht.shard on models that are not from diffusers: the cases, strategies and dtypes."""
 
-import copy
 import gc
-import pickle
 import time
 import weakref
-from functools import partial
 
 import pytest
 import torch
-from safetensors.torch import save_file
 from sharded import (
     STRATEGIES,
     accumulate,
@@ -19,28 +15,15 @@ from sharded import (
     noise,
     on_ranks,
     plain_loss,
+    same_bits_on_any_ranks,
     train,
     weights,
     whole_bytes,
 )
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from zoo import DEVICE
 
-import halotile
 import halotile.torch as ht
-
-
-def matches_unsharded(build, loss=plain_loss, tolerance=1e-6, **options):
-    """Returns a digest of the result."""
-    start, wanted = weights(build()), train(build(), loss)
-    found = train(ht.shard(build(), **options), loss)
-    assert error(found, wanted) < tolerance < error(start, wanted) / 100
-    return digest(found)
-
-
-def same_bits_on_any_ranks(body, *arguments, sizes=(1, 2, 3)):
-    assert len({each for size in sizes for each in on_ranks(size, body, *arguments)}) == 1
 
 
 class Lora(nn.Module):
@@ -199,226 +182,6 @@ def test_a_plain_loop_averages_over_the_ranks(strategy):
     on_ranks(3, mean_over_ranks, strategy)
 
 
-class Awkward(nn.Module):
-    """Reads its weights in all the ways that hooks on forward would miss."""
-
-    def __init__(self):
-        super().__init__()
-        self.blocks, self.tables = chain(), nn.ParameterList([torch.randn(101) for _ in range(2)])
-        self.gain, self.none = nn.Parameter(torch.tensor(0.7)), nn.Parameter(torch.empty(0))
-        self.positions, self.words = Positions(), nn.Embedding(50, 101, sparse=True)
-        self.attention, self.recurrent = nn.MultiheadAttention(101, 1), nn.GRU(101, 101)
-        self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(101, 101))
-        self.to(DEVICE)
-
-    def embed(self, x):
-        return x * self.gain + self.tables[1] + self.words(torch.arange(3, device=x.device))
-
-    def forward(self, x, order):
-        x = self.embed(x) + self.positions()[:3] + self.none.sum()
-        for index in order:
-            x = x + self.blocks[index](x)
-        x = nn.functional.linear(x, self.blocks[0][0].weight.T)
-        x = self.normed(self.attention(x, x, x)[0][None]).relu_()[0]
-        return {
-            "y": self.recurrent(x)[0],
-            "size": sum(each.square().mean() for each in self.blocks.parameters()),
-        }
-
-
-class Positions(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.table = nn.Parameter(torch.randn(90, 101))
-
-    def forward(self):
-        return self.table
-
-
-def awkward(strategy):
-    def loss(model, step, number):
-        order = torch.randint(4, (5,), generator=torch.Generator().manual_seed(3 * step + number))
-        x = noise(3, 101, seed=number)
-        outputs = model(x, order.tolist())
-        return (outputs["y"] - 1).square().mean() + outputs["size"] + model.embed(x).sin().mean()
-
-    return matches_unsharded(Awkward, loss, strategy=strategy, unit_size=11_000)
-
-
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_units_may_run_twice_in_any_order_and_be_read_from_anywhere(strategy):
-    same_bits_on_any_ranks(awkward, strategy)
-
-
-def recomputed(model, step, number, reentrant=False):
-    x = noise(3, 101, seed=number).requires_grad_()
-    x = checkpoint(model[:2], x, use_reentrant=reentrant)
-    return (
-        checkpoint(
-            model[3], checkpoint(model[2], x, use_reentrant=reentrant), use_reentrant=reentrant
-        )
-        .square()
-        .mean()
-    )
-
-
-def recomputed_inside(model, step, number, reentrant):
-    def forward(self, x):
-        for block in self:
-            x = (
-                checkpoint(
-                    lambda x, block=block: block(x) * block[0].bias, x, use_reentrant=reentrant
-                )
-                + x
-            )
-        return x
-
-    model.__class__ = type("Recomputing", (nn.Sequential,), {"forward": forward})
-    return (model(noise(3, 101, seed=number).requires_grad_()) - 1).square().mean()
-
-
-def penalised(model, step, number):
-    x = noise(3, 101, seed=number).requires_grad_()
-    y = model(x)
-    (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
-    return 10 * slope.square().mean() + y.square().mean()
-
-
-def of_inner_features(model, step, number):
-    features = []
-    with model[2][0].register_forward_hook(lambda _, __, y: features.append(y)):
-        model(noise(3, 101, seed=number))
-    return (features[0] - 1).square().mean()
-
-
-def twice(model, step, number):
-    return plain_loss(model, step, number) * plain_loss(model, step + 7, number)
-
-
-LOSSES = {
-    "recomputed": recomputed,
-    "recomputed inside": partial(recomputed_inside, reentrant=False),
-    "reentrant inside": partial(recomputed_inside, reentrant=True),
-    "a gradient penalty": penalised,
-    "inner features": of_inner_features,
-    "two forward passes": twice,
-}
-
-
-def with_loss(name):
-    return matches_unsharded(chain, LOSSES[name], unit_size=11_000)
-
-
-@pytest.mark.parametrize("name", LOSSES)
-def test_other_shapes_of_graph(name):
-    same_bits_on_any_ranks(with_loss, name, sizes=(1, 2))
-
-
-class Storing(nn.Linear):
-    def __init__(self, returns):
-        super().__init__(101, 101, device=DEVICE)
-        self.returns = returns
-
-    def forward(self, x):
-        y = super().forward(x)
-        self.loss = (y @ self.weight - 1).square().mean()
-        return y if self.returns else None
-
-
-def with_a_stored_loss(returns):
-    def build():
-        return chain().append(Storing(returns))
-
-    def loss(model, step, number):
-        y = model(noise(3, 101, seed=number))
-        return model[-1].loss + (y.square().mean() if returns else 0)
-
-    matches_unsharded(build, loss)
-
-
-@pytest.mark.parametrize("returns", [False, True])
-def test_a_module_may_store_a_loss(returns):
-    on_ranks(2, with_a_stored_loss, returns)
-
-
-def with_a_term_on_the_shards(strategy):
-    def loss(model, step, number):
-        return plain_loss(model, step, number) + sum(p.square().sum() for p in model.parameters())
-
-    model = ht.shard(chain(), strategy=strategy)
-    optimizer = torch.optim.SGD(model.parameters(), 0.05)
-    for step in range(3):
-        loss(model, step, ht.init().rank).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    assert error(weights(model), train(chain(), loss, total=2)) < 1e-6
-    with pytest.raises(halotile.Error, match="outside the model"):
-        accumulate(model, 2, loss)
-
-
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_a_penalty_on_the_shards_counts_in_a_plain_loop_and_is_refused_in_microbatches(strategy):
-    on_ranks(2, with_a_term_on_the_shards, strategy)
-
-
-class Managing(nn.Sequential):
-    def forward(self, x):
-        self[0].zero_grad()
-        self[1].requires_grad_(False)
-        y = super().forward(x)
-        self[1].requires_grad_(True)
-        return y
-
-    def training_step(self, x, optimizer):
-        optimizer.step()
-
-    def renormalise(self, x):
-        with torch.no_grad():
-            self[0][0].weight.mul_(2)
-        return self(x)
-
-
-def managing_itself():
-    model, x = ht.shard(Managing(*chain())), noise(3, 101)
-    model(x).sum().backward()
-    assert model[0][0].weight.grad is not None and model[1][0].weight.grad is None
-    model(x)
-    assert model[0][0].weight.grad is None and model[2][0].weight.grad is not None
-    with pytest.warns(UserWarning, match="leaves a sharded model"):
-        assert torch.equal(torch.compile(model, backend="eager")(x), model(x))
-    with pytest.raises(NotImplementedError, match="step outside"):
-        model.training_step(x, torch.optim.SGD(model.parameters()))
-    with pytest.raises(NotImplementedError, match=r"has written to 0\.0\.weight"):
-        model.renormalise(x)
-
-
-def test_a_model_may_manage_its_parameters_but_not_write_them():
-    on_ranks(2, managing_itself)
-
-
-def after_an_exception(folder):
-    model = ht.shard(chain())
-    loss = model[2:](hidden := model[:2](noise(3, 101))).sum()
-    hidden.register_hook(lambda _: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        loss.backward()
-    ht.save(folder, model).wait()
-    assert error(train(model), train(chain())) < 1e-6
-
-
-def test_a_model_can_be_saved_and_trained_after_an_exception_in_backward(tmp_path):
-    on_ranks(2, after_an_exception, tmp_path)
-
-
-def test_our_adamw_starts_afresh_when_its_state_is_cleared():
-    parameter = nn.Parameter(noise(5))
-    parameter.grad, optimizer = torch.ones_like(parameter), ht.AdamW([parameter])
-    optimizer.step()
-    old = optimizer.state.pop(parameter)
-    optimizer.step()
-    assert optimizer.state[parameter]["exp_avg"].tolist() == old["exp_avg"].tolist() != [0] * 5
-
-
 def bounded():
     model, most = ht.shard(chain(layers=12), unit_size=11_000), []
     for block in model:
@@ -499,71 +262,7 @@ def test_a_compute_dtype_gives_the_bits_of_autocast(strategy):
     on_ranks(2, in_half, strategy)
 
 
-def with_optimizer(name):
-    options = {"SGD": {"momentum": 0.9, "nesterov": True, "lr": 0.1}}.get(name, {})
-    digests = []
-    for foreach in (False, True):
-        plain, model = chain(), ht.shard(chain())
-        wanted, found = (
-            train(
-                each,
-                total=2,
-                optimizer=getattr(torch.optim, name)(each.parameters(), foreach=foreach, **options),
-            )
-            for each in (plain, model)
-        )
-        assert error(found, wanted) < 1e-5
-        digests.append(digest(found))
-    return tuple(digests)
-
-
-@pytest.mark.parametrize("name", ["SGD", "Adam", "RMSprop", "Adagrad", "NAdam", "Adamax"])
-def test_any_elementwise_optimizer(name):
-    same_bits_on_any_ranks(with_optimizer, name, sizes=(1, 3))
-
-
-@pytest.mark.parametrize("offload", [False, True])
-def test_our_adamw_follows_pytorchs_and_keeps_masters_of_half_weights(offload):
-    start = noise(4, 6, 3, 3).bfloat16().to(memory_format=torch.channels_last)
-    half, single, theirs = (nn.Parameter(x) for x in (start.clone(), start.float(), start.float()))
-    ours, reference = (
-        ht.AdamW([half, single], 1e-4, offload=offload),
-        torch.optim.AdamW([theirs], 1e-4),
-    )
-    for step in range(30):
-        gradient = (1 + noise(4, 6, 3, 3, seed=step)).bfloat16()
-        half.grad, single.grad, theirs.grad = gradient, gradient.float(), gradient.float()
-        ours.step()
-        reference.step()
-        if step == 10:
-            state, ours = (
-                copy.deepcopy(ours.state_dict()),
-                ht.AdamW([half, single], offload=offload),
-            )
-            ours.load_state_dict(state)
-    torch.testing.assert_close(single, theirs, rtol=1e-5, atol=1e-6)
-    assert torch.equal(half, single.bfloat16()) and not torch.equal(half, start)
-
-
-def overflowing():
-    model, scaler = ht.shard(chain(layers=1)), torch.amp.GradScaler(DEVICE)
-    optimizer, start = torch.optim.AdamW(model.parameters(), fused=True), weights(model)
-    for overflows in (True, False):
-        scaler.scale(plain_loss(model, 0, 0)).backward()
-        if overflows and ht.init().rank == 1:
-            model[0][0].weight.grad[0] = torch.inf
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
-        assert (digest(weights(model)) == digest(start)) == overflows
-    assert scaler.get_scale() == 2**15
-
-
-def test_an_overflow_in_one_shard_skips_the_step_on_all_ranks():
-    on_ranks(2, overflowing)
-
-
-def from_rank_0(path):
+def from_rank_0():
     group, wanted = ht.init(), weights(chain())
     with torch.device("meta" if group.rank == 2 else DEVICE):
         other = nn.Sequential(*(nn.Sequential(nn.Linear(101, 101), nn.Tanh()) for _ in range(4)))
@@ -579,100 +278,5 @@ def from_rank_0(path):
         assert error(model.state_dict(), wanted) == 1
 
 
-def test_rank_0_gives_the_first_weights_and_may_use_the_model_alone(tmp_path):
-    on_ranks(3, from_rank_0, tmp_path)
-
-
-def misuse(folder):
-    model, x = ht.shard(chain()), noise(3, 101)
-    half_frozen = chain()
-    half_frozen[0].requires_grad_(False)
-    ht.shard(half_frozen).requires_grad_(True)
-    save_file({"weight": torch.ones(3, 2)}, path := folder / f"{ht.init().rank}.safetensors")
-    stale = plain_loss(model, 0, 0)
-    start = train(model, steps=[0])
-    for kind, pattern, call in [
-        (TypeError, "model is a dict", lambda: ht.shard({})),
-        (ValueError, "strategy is 'zero3'", lambda: ht.shard(chain(), strategy="zero3")),
-        (ValueError, "compute_dtype is 'bf16'", lambda: ht.shard(chain(), compute_dtype="bf16")),
-        (ValueError, "units holds a type", lambda: ht.shard(chain(), units=[nn.Linear])),
-        (ValueError, "offload is for frozen", lambda: ht.shard(chain(), offload=True)),
-        (ValueError, "not sharded already", lambda: ht.shard(model)),
-        (NotImplementedError, "torch.float64", lambda: ht.shard(chain().double())),
-        (ValueError, "needs weights=PATH", lambda: ht.shard(chain().to("meta"))),
-        (ValueError, r"weight is \[3, 2\] in the", lambda: ht.shard(nn.Linear(3, 2), weights=path)),
-        (
-            ValueError,
-            "bias, which .* lacks",
-            lambda: ht.shard(nn.Linear(2, 3, device="meta"), weights=path),
-        ),
-        (ValueError, "cannot read", lambda: ht.shard(chain(), weights=folder / "absent")),
-        (
-            halotile.RankMismatch,
-            "rank 1 shards 4",
-            lambda: ht.shard(chain(layers=1 + ht.init().rank)),
-        ),
-        (ValueError, "was frozen when it was sharded", lambda: half_frozen(x)),
-        (ValueError, "convert the model before", model.half),
-        (ValueError, "cannot be pickled", lambda: pickle.dumps(model)),
-        (ValueError, "total is 0", lambda: accumulate(model, 0, plain_loss)),
-        (ValueError, r"call ht.shard\(model\)", ht.microbatches(chain(), 2).__enter__),
-        (RuntimeError, r"must be \[101\]", lambda: model.load_state_dict({"0.0.bias": x}, False)),
-        (RuntimeError, "shapes cannot be multiplied", lambda: model(x.T)),
-        (RuntimeError, "modified by an inplace", stale.backward),
-        (
-            NotImplementedError,
-            "read .grad",
-            lambda: torch.autograd.grad(model(x).sum(), model[0][0].weight),
-        ),
-        (
-            NotImplementedError,
-            "Adafactor needs whole",
-            torch.optim.Adafactor(model.parameters()).step,
-        ),
-    ]:
-        with pytest.raises(kind, match=pattern):
-            call()
-    assert model.to(DEVICE).float() is model
-    plain = chain()
-    plain.load_state_dict(start)
-    assert error(train(model), train(plain)) < 1e-6
-    model.append(nn.Linear(101, 101))
-    with pytest.raises(ValueError, match=r"4\.weight was added after ht\.shard"):
-        model(x)
-
-
-def test_misuse_is_named_and_leaves_the_model_usable(tmp_path):
-    on_ranks(2, misuse, tmp_path)
-
-
-def disagreeing(fault):
-    model, rank = ht.shard(chain()), ht.init().rank
-    with pytest.raises(halotile.Error) as raised:
-        if fault == "totals":
-            accumulate(model, 2 + rank, plain_loss)
-        elif fault == "steps":
-            if rank == 0:
-                torch.optim.SGD(model.parameters()).step()
-            plain_loss(model, 0, 0)
-        elif fault == "collective":
-            model(noise(3, 101)) if rank == 0 else ht.init().all_reduce(torch.ones(1))
-        else:
-            with ht.microbatches(model, 2):
-                for _ in range(1 + rank):
-                    plain_loss(model, 0, 0).backward()
-    return str(raised.value)
-
-
-@pytest.mark.parametrize(
-    ("fault", "words"),
-    [
-        ("totals", "rank 1 is in a step of 3 microbatches"),
-        ("steps", "rank 1 has taken 0 optimizer steps"),
-        ("collective", "ranks wait for each other"),
-        ("backwards", "rank 1 ran 2 backward passes"),
-    ],
-)
-def test_ranks_that_disagree_all_hear_why(fault, words):
-    said = on_ranks(2, disagreeing, fault)
-    assert all(words in each for each in said), said
+def test_rank_0_gives_the_first_weights_and_may_use_the_model_alone():
+    on_ranks(3, from_rank_0)
