@@ -9,7 +9,7 @@ KIT_PYTHON ?= 3.12
 
 VENV := .venv
 PACKAGES := scripts/install-packages.sh
-SOURCE_FOLDERS := include runtime kernels comm capi train tests bench
+SOURCE_FOLDERS := include runtime kernels comm vae capi train tests bench
 C_FILES = $(shell find $(SOURCE_FOLDERS) -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu*')
 
 # $(call compile,FOLDER,CMAKE OPTIONS,TARGETS)

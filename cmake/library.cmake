@@ -3,7 +3,8 @@
 include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS runtime/*.cpp kernels/*.cpp comm/*.cpp capi/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS runtime/*.cpp kernels/*.cpp comm/*.cpp vae/*.cpp
+  capi/*.cpp)
 list(FILTER sources EXCLUDE REGEX "_(cuda|gloo)\\.cpp$")
 set(simd_sources ${sources})
 list(FILTER simd_sources INCLUDE REGEX "_simd\\.cpp$")

@@ -9,7 +9,7 @@ ROOT = Path(__file__).resolve().parent.parent
 INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
 
 # Each may use those before it. "halotile" is include/halotile.
-LIBRARY = ["halotile", "runtime", "kernels", "comm", "capi"]
+LIBRARY = ["halotile", "runtime", "kernels", "comm", "vae", "capi"]
 TRAINER = [
     "base",
     "files",
@@ -22,11 +22,14 @@ TRAINER = [
     "run",
     "main.cpp",
 ]
+VAE = ["graph", "layers", "families", "schedule", "run"]
 SIMULATOR = ["base", "ptx", "memory", "machine", "isa", "runtime", "main.cpp"]
 CLIENTS = ["train", "tests", "bench"]
 
 
 def may_include(source: list[str], target: list[str]) -> bool:
+    if source[0] == target[0] == "vae":
+        return target[1] in VAE[: VAE.index(source[1]) + 1]
     if source[0] in LIBRARY:
         return target[0] in LIBRARY[: LIBRARY.index(source[0]) + 1]
     if source[0] == target[0] == "train":

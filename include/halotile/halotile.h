@@ -54,5 +54,6 @@
 #include "halotile/stream.h"
 #include "halotile/tensor.h"
 #include "halotile/tuning.h"
+#include "halotile/vae.h"
 
 #endif

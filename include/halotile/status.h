@@ -21,7 +21,9 @@ enum {
   HT_RANK_MISMATCH = 5, /* ranks disagree about a collective */
   HT_TIMEOUT = 6,       /* a rank never joined, or never made its call */
   HT_SYSTEM = 7,        /* the operating system refused something */
-  HT_INTERNAL = 8       /* a bug in halotile */
+  HT_INTERNAL = 8,      /* a bug in halotile */
+  HT_CANCELLED = 9,     /* a progress callback asked to stop */
+  HT_NOT_FINITE = 10    /* an input holds NaN or infinity, or a result overflowed */
 };
 
 /* The message of this thread's latest failed call; "" before any. Valid until the

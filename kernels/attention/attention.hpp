@@ -32,6 +32,8 @@ Plan plan_on_cpu(const Attention& op, Cpu cpu);
 struct AttentionBackward {
   Attention forward;
   View dout, dq, dk, dv;
+  // A backend may leave out the gradients that are not wanted, or write them all the same.
+  bool wants_dq = true, wants_dk_and_dv = true;
 };
 Plan plan_on_cpu(const AttentionBackward& op, Cpu cpu);
 

@@ -171,8 +171,9 @@ class Backward : public Scorer {
         dq_(backward.dq),
         dk_(backward.dk),
         dv_(backward.dv),
+        wanted_{backward.wants_dq, backward.wants_dk_and_dv},
         // Splitting a head takes 7 matrix products in place of 5.
-        splits_(5 * round_up(heads(), cpu.threads) > 7 * heads()),
+        splits_(!wanted_.dq || !wanted_.dkv || 5 * round_up(heads(), cpu.threads) > 7 * heads()),
         key_spans_{op.keys(), splits_ ? 4 * kKeyBlock : std::max<int64_t>(op.keys(), 1)},
         query_rows_(reserve(kQueryBlock * key_stride)),
         dout_rows_(reserve(kQueryBlock * value_stride)),
@@ -193,7 +194,9 @@ class Backward : public Scorer {
     const int64_t tasks_a_head = key_spans_.count() + query_blocks.count();
     cpu.parallel_for(heads() * tasks_a_head, [&](int64_t task, int thread) {
       const int64_t part = task % tasks_a_head;
-      if (part < key_spans_.count())
+      const bool is_for_keys = part < key_spans_.count();
+      if (!(is_for_keys ? wanted_.dkv : wanted_.dq)) return;
+      if (is_for_keys)
         sweep_queries({workspace, thread}, head(task / tasks_a_head), key_spans_[part], false);
       else
         sweep_keys({workspace, thread}, head(task / tasks_a_head),
@@ -272,6 +275,7 @@ class Backward : public Scorer {
   }
 
   View dout_, dq_, dk_, dv_;
+  Wanted wanted_;
   bool splits_;
   Blocks key_spans_;
   Slot<float> query_rows_, dout_rows_, dout_columns_, dq_columns_, gradients_, dk_rows_, dv_rows_;

@@ -45,21 +45,6 @@ ConvEngine choose_engine(const ht_conv2d_desc& desc, const View& w, int64_t heig
   return desc.algorithm == HT_CONV_AUTO && fits && pays ? ConvEngine::winograd : ConvEngine::direct;
 }
 
-Range needed_rows(const ht_conv2d_desc& desc, const View& w, int64_t y_rows, const Stream& stream) {
-  const int64_t whole = whole_output_rows(desc, w, desc.whole_height);
-  require_range("y_first_row", desc.y_first_row, 0, whole);
-  if (y_rows < 0 || y_rows > whole - desc.y_first_row)
-    refuse("the band has ", y_rows, " output rows from row ", desc.y_first_row,
-           ", but the whole output has ", whole);
-  if (y_rows == 0) return {};
-  const int64_t tile =
-      choose_engine(desc, w, desc.whole_height, stream) == ConvEngine::winograd ? kWinogradTile : 1;
-  const auto inside = [&](int64_t row) { return std::clamp<int64_t>(row, 0, desc.whole_height); };
-  const int64_t first = inside(desc.y_first_row / tile * tile * desc.stride_h - desc.pad_top);
-  const int64_t last_output = round_up(desc.y_first_row + y_rows, tile) - 1;
-  return {first, inside(last_output * desc.stride_h - desc.pad_top + w.shape[1]) - first};
-}
-
 void check_band(const ht_conv2d_desc& desc, const View& x, const View& w, const View& y,
                 const Stream& stream) {
   require_range("x_first_row", desc.x_first_row, 0, desc.whole_height);
@@ -103,6 +88,21 @@ ht_conv2d_desc read_conv_desc(const ht_conv2d_desc* given) {
     refuse("x_first_row is ", desc.x_first_row, " and y_first_row is ", desc.y_first_row,
            ", but whole_height is 0; a band needs the whole input's height");
   return desc;
+}
+
+Range needed_rows(const ht_conv2d_desc& desc, const View& w, int64_t y_rows, const Stream& stream) {
+  const int64_t whole = whole_output_rows(desc, w, desc.whole_height);
+  require_range("y_first_row", desc.y_first_row, 0, whole);
+  if (y_rows < 0 || y_rows > whole - desc.y_first_row)
+    refuse("the band has ", y_rows, " output rows from row ", desc.y_first_row,
+           ", but the whole output has ", whole);
+  if (y_rows == 0) return {};
+  const int64_t tile =
+      choose_engine(desc, w, desc.whole_height, stream) == ConvEngine::winograd ? kWinogradTile : 1;
+  const auto inside = [&](int64_t row) { return std::clamp<int64_t>(row, 0, desc.whole_height); };
+  const int64_t first = inside(desc.y_first_row / tile * tile * desc.stride_h - desc.pad_top);
+  const int64_t last_output = round_up(desc.y_first_row + y_rows, tile) - 1;
+  return {first, inside(last_output * desc.stride_h - desc.pad_top + w.shape[1]) - first};
 }
 
 Correlation check_layer(const ht_conv2d_desc& desc, const View& x, const View& w, const View& y,

@@ -14,6 +14,9 @@ ht_conv2d_desc read_conv_desc(const ht_conv2d_desc* given);
 Correlation check_layer(const ht_conv2d_desc& desc, const View& x, const View& w, const View& y,
                         const Stream& stream);
 
+// The input rows that `y_rows` of a band's output need. Only w's shape counts.
+Range needed_rows(const ht_conv2d_desc& desc, const View& w, int64_t y_rows, const Stream& stream);
+
 // Each is optional.
 struct ConvGradients {
   View dx, dx_residual, dw, dbias, dsample_bias;

@@ -33,7 +33,7 @@ struct Elementwise {
   Formula formula = Formula::copy;
   std::vector<View> inputs;  // of the output's shape
   View output;
-  float low = 0, high = 0;  // clamp's limits; fill's value is low
+  float low = 0, high = 0;  // clamp's limits; low is also fill's value and scaled's factor
 
   // Leaves every view with HT_MAX_RANK dimensions: those of size 1 first, then the others in the
   // order of the output's memory, merged where all operands allow it.

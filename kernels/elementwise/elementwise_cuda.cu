@@ -95,6 +95,14 @@ __global__ void __launch_bounds__(kThreads) map_floats(const MapArgs<kWidth> a) 
     each([&](float, float) { return a.low; });
   } else if (a.formula == Formula::clamp) {
     each([&](float v, float) { return v < a.low ? a.low : v > a.high ? a.high : v; });
+  } else if (a.formula == Formula::clamp_backward) {
+    with_input(1, [&](float v, float dy) { return v > a.low && v < a.high ? dy : 0; });
+  } else if (a.formula == Formula::scaled) {
+    each([&](float v, float) { return a.low * v; });
+  } else if (a.formula == Formula::log_sum) {
+    with_input(1, [](float p, float q) { return fmaxf(p, q) + __logf(1 + __expf(-fabsf(p - q))); });
+  } else if (a.formula == Formula::share) {
+    with_input(1, [](float p, float q) { return sigmoid(p - q); });
   } else if (a.formula == Formula::silu) {
     each([](float v, float) { return v * sigmoid(v); });
   } else if (a.formula == Formula::silu_backward) {

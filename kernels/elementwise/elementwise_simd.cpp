@@ -41,6 +41,13 @@ void glu_backward(const ElementwiseTile& tile, const Activation& activation) {
                   });
 }
 
+// A lane at a time, since it sees one value a query.
+Vec log_sum(Vec a, Vec b) {
+  Vec rest = exp(min(a, b) - max(a, b));
+  for (int lane = 0; lane < kLanes; ++lane) rest[lane] = __builtin_log1pf(rest[lane]);
+  return max(a, b) + rest;
+}
+
 struct ValueAndSlope {
   Vec value, slope;
 };
@@ -54,6 +61,12 @@ void apply(const ElementwiseTile& tile) {
     case Formula::sum: return fold(tile, [](Vec a, Vec b) { return a + b; });
     case Formula::mix:
       return map(tile, [](const auto& in) { return fma(in(0), in(1), in(2) * in(3)); });
+    case Formula::scaled: return map(tile, [=](const auto& in) { return low * in(0); });
+    case Formula::log_sum: return map(tile, [](const auto& in) { return log_sum(in(0), in(1)); });
+    case Formula::share: return map(tile, [](const auto& in) { return sigmoid(in(0) - in(1)); });
+    case Formula::clamp_backward:
+      return map(tile,
+                 [=](const auto& in) { return (in(0) > low) & (in(0) < high) ? in(1) : Vec{}; });
     case Formula::clamp:
       return map(tile, [=](const auto& in) { return min(high, max(low, in(0))); });
     case Formula::silu: return map(tile, [](const auto& in) { return silu(in(0)); });

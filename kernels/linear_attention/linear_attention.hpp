@@ -21,6 +21,15 @@ struct LinearAttention {
   View out;
   View dout, dq, dk, dv;  // in place of out, for backward
 
+  // A sequence in pieces takes the two sides apart, and adds up the pieces' states in between.
+  // The side that comes second reads state, or dstate, and the first writes it.
+  enum class Sides { both, keys, queries } sides = Sides::both;
+  View dstate;  // only for one side of backward
+
+  bool is_backward() const { return dout || dstate; }
+  bool takes_keys() const { return sides != Sides::queries; }
+  bool takes_queries() const { return sides != Sides::keys; }
+
   int64_t heads() const { return q.shape[0] * q.shape[1]; }
   int64_t dim() const { return q.shape[3]; }
   int64_t value_dim() const { return v.shape[3]; }

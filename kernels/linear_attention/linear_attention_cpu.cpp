@@ -23,11 +23,26 @@ class Head {
   }
 
   void forward() const {
+    op_.takes_keys() ? sum_keys() : copy(of(op_.state, {}), matrix(kState), dim_, width_);
+    if (op_.takes_queries()) answer_queries();
+  }
+
+  void backward() const {
+    const Matrix dstate = matrix(kStateGradient);
+    op_.takes_queries() ? differentiate_queries() : copy(of(op_.dstate, {}), dstate, dim_, width_);
+    op_.takes_keys() ? differentiate_keys() : copy(dstate, of(op_.dstate, {}), dim_, width_);
+  }
+
+ private:
+  void sum_keys() const {
     for_each_tile(op_.k, [&](Range rows) {
       take_keys(rows);
       add_to(kState, kValues, rows.count);
     });
     copy(matrix(kState), of(op_.state, {}), dim_, width_);
+  }
+
+  void answer_queries() const {
     for_each_tile(op_.q, [&](Range rows) {
       take_queries(rows);
       for (int64_t row = 0; row < rows.count; ++row) {
@@ -39,7 +54,7 @@ class Head {
     });
   }
 
-  void backward() const {
+  void differentiate_queries() const {
     copy(of(op_.state, {}), matrix(kState), dim_, width_);
     copy(matrix(kState).transposed(), matrix(kTransposed), width_, dim_);
     for_each_tile(op_.q, [&](Range rows) {
@@ -50,6 +65,9 @@ class Head {
       add_to(kStateGradient, kValues, rows.count);
       write_rectified_gradient(op_.dq, rows);
     });
+  }
+
+  void differentiate_keys() const {
     copy(matrix(kStateGradient).transposed(), matrix(kTransposed), width_, dim_);
     for_each_tile(op_.k, [&](Range rows) {
       take_keys(rows);
@@ -59,7 +77,6 @@ class Head {
     });
   }
 
- private:
   float* at(Square square, int64_t row = 0) const {
     return scratch_ + square * kSquare + row * kPitch;
   }
@@ -158,7 +175,7 @@ Plan plan_on_cpu(const LinearAttention& op, Cpu cpu) {
   return {layout.bytes(), [=](std::byte* workspace) {
             cpu.parallel_for(op.heads(), [&](int64_t index, int thread) {
               const Head head(op, cpu, index, scratch.in(workspace, thread));
-              op.dout ? head.backward() : head.forward();
+              op.is_backward() ? head.backward() : head.forward();
             });
           }};
 }

@@ -203,13 +203,15 @@ void launch(Launcher& on, const LinearAttention& op, const std::array<View, 4>& 
 }
 
 void run(Launcher& on, const LinearAttention& op) {
-  if (!op.dout) {
-    launch<Pass::keys>(on, op, {op.k, op.v}, {}, op.state);
-    return launch<Pass::queries>(on, op, {op.q, {}, op.out}, op.state, {});
+  if (!op.is_backward()) {
+    if (op.takes_keys()) launch<Pass::keys>(on, op, {op.k, op.v}, {}, op.state);
+    if (op.takes_queries()) launch<Pass::queries>(on, op, {op.q, {}, op.out}, op.state, {});
+    return;
   }
-  const View dstate = on.scratch(DType::f32, op.state.dims());
-  launch<Pass::queries_backward>(on, op, {op.q, op.dout, op.dq}, op.state, dstate);
-  launch<Pass::keys_backward>(on, op, {op.k, op.v, op.dk, op.dv}, dstate, {});
+  const View dstate = op.dstate ? op.dstate : on.scratch(DType::f32, op.state.dims());
+  if (op.takes_queries())
+    launch<Pass::queries_backward>(on, op, {op.q, op.dout, op.dq}, op.state, dstate);
+  if (op.takes_keys()) launch<Pass::keys_backward>(on, op, {op.k, op.v, op.dk, op.dv}, dstate, {});
 }
 
 HT_RUN_ON_GPU(LinearAttention);

@@ -31,7 +31,7 @@ def python(*arguments, path=ROOT / "bindings/python", **options):
 def test_every_struct_is_laid_out_as_in_the_header(tmp_path):
     structs = {f"ht_{name}": struct for name, struct in _abi.STRUCTS.items()}
     structs |= {"ht_tensor": _abi.Tensor, "ht_step": _abi.Step, "ht_workspace": _abi.Workspace}
-    structs |= {"ht_split": _abi.Split, "ht_message": _abi.Message}
+    structs |= {"ht_split": _abi.Split, "ht_message": _abi.Message, "ht_config": _abi.Config}
     structs |= {"ht_allocator": _abi.Allocator, "ht_lender": _abi.Lender}
     structs |= {"ht_parameter_desc": _abi.ParameterDesc, "ht_adamw_tensors": _abi.AdamWTensors}
     lines = ["#include <halotile/halotile.h>"]

@@ -1,8 +1,10 @@
 """halotile's kernels, on NumPy and other DLPack arrays. For PyTorch, see `halotile.torch`."""
 
 from halotile._abi import (
+    Cancelled,
     Error,
     InvalidArgument,
+    NotFinite,
     OutOfMemory,
     RankFailed,
     RankMismatch,
@@ -15,8 +17,10 @@ from halotile._stream import Stream
 
 __version__: str = library.ht_version().decode()
 __all__ = [
+    "Cancelled",
     "Error",
     "InvalidArgument",
+    "NotFinite",
     "OutOfMemory",
     "RankFailed",
     "RankMismatch",

@@ -55,9 +55,17 @@ class Timeout(Error, TimeoutError):
     """A rank never joined, or never made its call."""
 
 
+class Cancelled(Error):
+    """A progress callback asked to stop."""
+
+
+class NotFinite(Error, FloatingPointError):
+    """An input holds NaN or infinity, or a result overflowed."""
+
+
 KINDS = dict(
     enumerate((InvalidArgument, Unsupported, OutOfMemory, RankFailed, RankMismatch, Timeout), 1)
-)
+) | {9: Cancelled, 10: NotFinite}
 
 
 def check(status: int) -> None:
@@ -293,6 +301,55 @@ _define(
     ("rate step gradient_scale gradient_norm", TensorPointer),
     ("beta1 beta2 eps weight_decay max_norm", c_double),
     ("average_decay", TensorPointer),
+)
+
+
+class Config(ctypes.Structure):
+    _fields_ = (("key", c_char_p), ("text", c_char_p), ("items", c_void_p), ("count", c_int64))
+
+
+# Without C's second argument, so that a generator's send can be one.
+Progress = ctypes.CFUNCTYPE(c_int32, c_double)
+_define(
+    "vae_info",
+    ("is_video weight_count", c_int32),
+    ("input_channels output_channels latent_channels scale time_scale", c_int64),
+)
+_define(
+    "vae_weight_info",
+    ("encodes", c_int32),
+    ("name", c_char_p),
+    ("rank", c_int32),
+    ("shape", c_int64 * 6),
+)
+_define(
+    "vae_plan_desc",
+    ("encodes", c_int32),
+    ("input", TensorPointer),
+    ("dtype", c_uint32),
+    ("memory_bytes", c_int64),
+    ("spill", c_int32),
+    ("spill_bytes band_rows chunk_frames", c_int64),
+    ("input_gradient", c_int32),
+    ("weight_gradients", c_char_p),
+    ("group", c_void_p),
+    ("spatial only_rank_0", c_int32),
+    ("allocator", POINTER(Allocator)),
+)
+_define(
+    "vae_plan_info",
+    ("output_rank", c_int32),
+    ("output_shape", c_int64 * 6),
+    ("memory_bytes spill_bytes bands chunk_frames", c_int64),
+    ("spatial", c_int32),
+    ("multiply_adds", c_double),
+)
+_define(
+    "vae_args",
+    ("weights x y dy dx gradients", TensorPointer),
+    ("scratch_file", c_int32),
+    ("progress", Progress),
+    ("progress_data", c_void_p),
 )
 
 LIBRARY_PATH = Path(

@@ -18,6 +18,7 @@ from halotile.torch.sharding.gradients import clip_grad_norm_, microbatches
 from halotile.torch.sharding.planner import Plan, plan
 from halotile.torch.sharding.shard import full_state_dict, shard
 from halotile.torch.sharding.weights import empty_parameters
+from halotile.torch.tiling.tile import Schedule, schedule, tile, untile
 from halotile.torch.training.adamw import AdamW
 from halotile.torch.training.checkpoints import export, load, save
 from halotile.torch.training.ema import EMA
@@ -30,6 +31,7 @@ __all__ = [
     "Group",
     "Plan",
     "Report",
+    "Schedule",
     "attention",
     "clip_grad_norm_",
     "conv2d",
@@ -49,6 +51,9 @@ __all__ = [
     "plan",
     "rms_norm",
     "save",
+    "schedule",
     "shard",
+    "tile",
     "unpatch",
+    "untile",
 ]

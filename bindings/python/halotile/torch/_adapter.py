@@ -107,8 +107,13 @@ class Adapter(threading.local):
 
     def scratch(self, size: int, stream: Stream) -> torch.Tensor:
         """For work that is queued on the current stream before this is dropped."""
-        kind, index = stream.device
+        return self.block(size, *stream.device)
+
+    def block(self, size: int, kind: int, index: int) -> torch.Tensor:
+        """Bytes on one of the C ABI's devices."""
         device = torch.device("cpu") if kind == CPU else torch.device("cuda", index)
+        if kind == CUDA_HOST:
+            return self.host_bytes(size, device)
         return self.empty((size,), (1,), torch.uint8, device)
 
     def submit(

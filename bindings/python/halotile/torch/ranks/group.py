@@ -1,6 +1,7 @@
 """`ht.init()` and the group that it returns."""
 
 import ctypes
+import math
 import zlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -247,10 +248,17 @@ class Group:
         members = tuple(self.flat.party.ranks[rank] for rank in ranks)
         return Group(Flat(self.flat.job, Party(members), self.device))
 
-    def mesh(self, spatial: int) -> tuple["Group", "Group"]:
-        """This rank's data group and spatial group. Neighbouring ranks share an image."""
-        if spatial < 1 or self.size % spatial:
-            raise InvalidArgument(f"spatial is {spatial}, but must divide the {self.size} ranks")
+    def mesh(self, spatial: int | str = "auto", batch: int = 1) -> tuple["Group", "Group"]:
+        """This rank's data group and spatial group. Neighbouring ranks share an image. "auto" makes
+        the most spatial groups among which `batch` samples divide evenly."""
+        if spatial == "auto":
+            if batch < 1:
+                raise InvalidArgument(f"batch is {batch}, but must be 1 or more")
+            spatial = self.size // math.gcd(self.size, batch)
+        if not isinstance(spatial, int) or spatial < 1 or self.size % spatial:
+            raise InvalidArgument(
+                f"spatial is {spatial!r}, but must divide the {self.size} ranks, or be 'auto'"
+            )
         first = self.rank - self.rank % spatial
         return (
             self.subset(range(self.rank % spatial, self.size, spatial)),

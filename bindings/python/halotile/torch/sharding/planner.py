@@ -1,6 +1,5 @@
 """`ht.plan`."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -12,20 +11,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from halotile._abi import InvalidArgument
+from halotile._sizes import parse_size
 from halotile.torch.sharding.engine import PIECES
 from halotile.torch.sharding.shard import require_module
 from halotile.torch.sharding.specs import Options, Spec, choose_specs, measure
 
 KINDS = ("weights", "gradients", "optimizer", "ema", "frozen", "buffers", "activations", "reserve")
 GIB = 1 << 30
-
-
-def parse_size(name: str, size: int | str) -> int:
-    """A GB is a GiB, as on the box of a card."""
-    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?\s*", str(size), re.IGNORECASE)
-    if found is None:
-        raise InvalidArgument(f"{name} is {size!r}, but must be bytes, or a size such as '24GB'")
-    return int(float(found[1]) * 1024 ** " kmgt".index((found[2] or " ").lower()))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Runs a diffusers VAE on the exact engine."""
