@@ -10,8 +10,9 @@
 namespace ht::vae {
 namespace {
 
-// Planning takes a second or so for each million turns.
-constexpr int64_t kUsualTurns = int64_t{1} << 20, kMostTurns = int64_t{1} << 24;
+// A schedule takes a few seconds to weigh for each million turns.
+constexpr int64_t kCheapTurns = 1 << 14, kUsualTurns = 1 << 18, kTurnsAFrame = 1 << 12,
+                  kMostTurns = 1 << 24;
 
 std::string amount(int64_t bytes) {
   constexpr int64_t kMiB = 1 << 20;
@@ -87,10 +88,12 @@ class Planner {
     if (const int64_t turns = Turns::count(graph, all.front()); turns > kMostTurns)
       fail(HT_UNSUPPORTED, "the input takes ", turns, " steps, but a plan holds at most ",
            kMostTurns, "; split the batch, or raise band_rows");
+    const int64_t affordable =
+        std::clamp(kTurnsAFrame * pass_.latent.frames * mesh.rounds(), kUsualTurns, kMostTurns);
     for (int64_t bytes = machine_.largest_band / 2; wishes_.band_rows == 0 && bytes > 0;
          bytes /= 2) {
       Tiling tiling = Tiling::by_bytes(graph, mesh, bytes);
-      if (Turns::count(graph, tiling) > kUsualTurns) break;
+      if (Turns::count(graph, tiling) > affordable) break;
       if (tiling.all_turns() > all.back().all_turns()) all.push_back(std::move(tiling));
     }
     return all;
@@ -139,52 +142,70 @@ class Planner {
   void search(const Mesh& mesh) {
     const Recomputer recomputer(pass_.graph, mesh, machine_);
     const Spilling spilling = wishes_.spill_bytes > 0 ? Spilling::to_fit : Spilling::none;
+    int64_t earlier = INT64_MAX;
     for (const Tiling& tiling : tilings(mesh)) {
+      int64_t least = INT64_MAX;
       for (const int64_t chunk : chunks()) {
         const Figures plain = weigh(pass_.graph, tiling, chunk, spilling);
         if (cannot_win(plain)) return;  // nor can smaller bands
         if (plain.untiled_memory >= wishes_.memory_bytes) break;
-        try_recomputing(recomputer, tiling, chunk, spilling, plain);
+        least = std::min(least, try_recomputing(recomputer, tiling, chunk, spilling, plain));
       }
+      // Each halving of the bands saves about half of what the last one did.
+      const bool is_out_of_reach =
+          least < INT64_MAX && earlier - least < (least - wishes_.memory_bytes) / 2;
+      if (is_out_of_reach && (best_ || spilling == Spilling::none) && is_costly(tiling)) return;
+      earlier = least;
     }
   }
 
-  // The recomputer sees only what is held between sweeps, so its budget is found by trial.
-  void try_recomputing(const Recomputer& recomputer, const Tiling& tiling, int64_t chunk,
-                       Spilling spilling, Figures figures) {
+  bool is_costly(const Tiling& tiling) const {
+    return Turns::count(pass_.graph, tiling) > kCheapTurns;
+  }
+
+  // The recomputer sees only what is held between sweeps, so its budget is found by trial. Returns
+  // the least memory that was seen without spilling.
+  int64_t try_recomputing(const Recomputer& recomputer, const Tiling& tiling, int64_t chunk,
+                          Spilling spilling, Figures figures) {
     constexpr int kTries = 4;
     const bool may_spill = spilling != Spilling::none && figures.spill <= wishes_.spill_bytes;
     const double price = may_spill ? 2 / machine_.spilled_bytes : HUGE_VAL;
     double held = recomputer.held(recomputer.none());
-    for (int tries = 0; tries < kTries && figures.unspilled_memory > wishes_.memory_bytes;
-         ++tries) {
+    int64_t least = figures.unspilled_memory;
+    for (int tries = 0; tries < kTries && least > wishes_.memory_bytes; ++tries) {
       const double budget =
           held - static_cast<double>(figures.unspilled_memory - wishes_.memory_bytes);
       const Recomputer::Marks marks = recomputer.choose(std::max(budget, 0.0), price);
       const double before = std::exchange(held, recomputer.held(marks));
-      if (held >= before) return;
+      if (held >= before) break;
       figures = weigh(recomputer.rewrite(marks), tiling, chunk, spilling);
-      if (held > budget || cannot_win(figures)) return;
+      least = std::min(least, figures.unspilled_memory);
+      if (held > budget || cannot_win(figures)) break;
     }
+    return least;
   }
 
   // These do not depend on the limit, so the amount that a refusal names is always enough.
   Figures try_the_leanest(const Mesh& mesh) {
     const Tiling tiling = tilings(mesh).back();
-    const Recomputer recomputer(pass_.graph, mesh, machine_);
     Figures least{INT64_MAX};
-    const auto consider = [&](Graph graph, int64_t chunk, Spilling spilling) {
+    const auto improves = [&](Graph graph, int64_t chunk, Spilling spilling) {
       const Figures figures = weigh(std::move(graph), tiling, chunk, spilling);
-      if (figures.spill <= wishes_.spill_bytes && figures.memory < least.memory) least = figures;
+      const bool is_better = figures.spill <= wishes_.spill_bytes && figures.memory < least.memory;
+      if (is_better) least = figures;
+      return is_better;
     };
-    if (wishes_.spill_bytes > 0) consider(pass_.graph, chunks().front(), Spilling::all);
-    if (least.memory < INT64_MAX) return least;
-    const double held = recomputer.held(recomputer.none());
-    for (const int64_t chunk : chunks()) {
-      consider(pass_.graph, chunk, Spilling::none);
-      for (int halvings = 1; halvings <= 6 && held > 0; ++halvings)
-        consider(recomputer.rewrite(recomputer.choose(std::ldexp(held, -halvings), HUGE_VAL)),
-                 chunk, Spilling::none);
+    if (wishes_.spill_bytes > 0 && improves(pass_.graph, chunks().front(), Spilling::all))
+      return least;
+    int64_t chunk = chunks().front();
+    for (const int64_t each : chunks())
+      if (improves(pass_.graph, each, Spilling::none)) chunk = each;
+    const Recomputer recomputer(pass_.graph, mesh, machine_);
+    const double divisor = is_costly(tiling) ? 8 : 2;
+    for (double held = recomputer.held(recomputer.none()); held > 0;) {
+      const Recomputer::Marks marks = recomputer.choose(held / divisor, HUGE_VAL);
+      if (!improves(recomputer.rewrite(marks), chunk, Spilling::none)) break;
+      held = std::min(held / divisor, recomputer.held(marks));
     }
     return least;
   }
