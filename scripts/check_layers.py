@@ -19,6 +19,7 @@ TRAINER = [
     "diffusion",
     "doctor",
     "tune",
+    "vae",
     "run",
     "main.cpp",
 ]

@@ -27,12 +27,18 @@ function(add_test_folder folder)
   set_tests_properties(${name} PROPERTIES TIMEOUT 1500 ${ARGN})
 endfunction()
 
+# Objects, since they register themselves with GoogleTest.
+add_library(test_ranks OBJECT comm/ranks.cpp)
+target_link_libraries(test_ranks PUBLIC test_support)
+
 add_test_folder(runtime)
 add_test_folder(kernels)
 add_test_folder(comm)
+add_test_folder(vae)
+target_link_libraries(vae_tests PRIVATE test_ranks)
 # The rank that tests/ranks starts many times, and does harm to.
-add_executable(test_rank ranks/rank.cpp comm/ranks.cpp comm/collective_cases.cpp)
-target_link_libraries(test_rank PRIVATE test_support)
+add_executable(test_rank ranks/rank.cpp comm/collective_cases.cpp)
+target_link_libraries(test_rank PRIVATE test_ranks)
 if(TARGET halotile_cuda)
   add_library(range_printer MODULE train/range_printer.c)
   target_include_directories(range_printer SYSTEM PRIVATE ${CUDA_INCLUDE_DIR} ${CUBLASLT_INCLUDE_DIR})

@@ -23,6 +23,37 @@ std::string without_leading_zeros(std::string number) {
   return number;
 }
 
+template <class Options>
+void add_hardware_options(CLI::App& command, Options& options) {
+  command.add_option("--device", options.device, "auto takes a GPU if there is one")
+      ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
+  command.add_option("--ranks", options.ranks, "Processes")
+      ->check(CLI::Range(1, train::kMostOwnRanks));
+  command.add_option("--threads", options.threads, "For each rank; 0 shares out the processors")
+      ->check(CLI::Range(0, 1024));
+  for (const char* name : {"--ranks", "--threads"})
+    command.get_option(name)->transform(without_leading_zeros);
+}
+
+// As in Python: a GB is a GiB, as on the box of a card. CLI11's own sizes take no fraction.
+std::string to_bytes(const std::string& size) {
+  char* unit = nullptr;
+  const double number = std::strtod(size.c_str(), &unit);
+  const auto units = CLI::detail::to_lower(CLI::detail::trim_copy(unit));
+  double bytes = units.empty() || units == "b" ? number : 0, factor = 1;
+  for (const std::string prefix : {"k", "m", "g", "t"}) {
+    factor *= 1024;
+    if (units == prefix || units == prefix + "b" || units == prefix + "ib") bytes = number * factor;
+  }
+  if (!(bytes >= 1 && bytes <= 0x1p50))
+    throw CLI::ValidationError(size + " is not a size from 1 byte to 1024TiB, such as 2GiB");
+  return std::to_string(static_cast<int64_t>(bytes));
+}
+
+CLI::Option* add_size(CLI::App& command, const char* name, int64_t& bytes, const char* help) {
+  return command.add_option(name, bytes, help)->transform(to_bytes)->type_name("SIZE");
+}
+
 void add_sample_options(CLI::App& command, train::SampleOptions& options) {
   command.option_defaults()->always_capture_default();
   command.add_option("MODEL", options.model, "A diffusers pipeline folder, or a run's folder")
@@ -39,13 +70,8 @@ void add_sample_options(CLI::App& command, train::SampleOptions& options) {
       "1 is none; by default 2, if the model was trained for it");
   command.add_option("--seed", options.seed, "For the starting noise")
       ->check(CLI::Range(int64_t{0}, INT64_MAX));
-  command.add_option("--device", options.device, "auto takes a GPU if there is one")
-      ->check(CLI::IsMember({"auto", "cpu", "cuda"}));
-  command.add_option("--ranks", options.ranks, "Processes")
-      ->check(CLI::Range(1, train::kMostOwnRanks));
-  command.add_option("--threads", options.threads, "For each rank; 0 shares out the processors")
-      ->check(CLI::Range(0, 1024));
-  for (const char* name : {"--labels", "--rows", "--steps", "--seed", "--ranks", "--threads"})
+  add_hardware_options(command, options);
+  for (const char* name : {"--labels", "--rows", "--steps", "--seed"})
     command.get_option(name)->transform(without_leading_zeros);
 }
 
@@ -68,11 +94,48 @@ void add_plan_options(CLI::App& command, train::PlanOptions& options) {
   command.add_option("--cards", options.cards, "How many; by default, the config's ranks")
       ->transform(without_leading_zeros)
       ->check(CLI::Range(1, int{HT_MAX_RANKS}));
-  command
-      .add_option("--memory", options.memory, "Of each, such as 24GB; by default, this machine's")
-      ->transform(CLI::AsSizeValue(false))
-      ->check(CLI::Range(int64_t{1} << 10, int64_t{1} << 50));
+  add_size(command, "--memory", options.memory, "Of each, such as 24GB; by default, this machine's")
+      ->check(CLI::Range(int64_t{1} << 10, INT64_MAX));
   command.footer("For a model that is trained from PyTorch, run python -m halotile.plan.");
+}
+
+void add_vae_options(CLI::App& command, train::VaeOptions& options, bool encodes) {
+  const char* pixels = "A .png, or a .safetensors file with the tensor pixels, in -1..1";
+  const char* latents = "A .safetensors file with the tensor latents, unscaled";
+  command.add_option("MODEL", options.model, "A diffusers VAE folder, or a pipeline's")->required();
+  command.add_option("IN", options.in, encodes ? pixels : latents)->required();
+  command
+      .add_option("OUT", options.out,
+                  encodes ? latents : train::concat(pixels, "; or a folder/ for numbered PNGs"))
+      ->required();
+  add_size(command, "--memory", options.memory,
+           "Each rank's limit beyond the weights, such as 2GiB");
+  add_size(command, "--spill-limit", options.spill_limit, "The most that each rank spills");
+  command.add_flag("--no-spill", options.no_spill, "Only keep or compute again");
+  command.add_option(
+      "--scratch", options.scratch,
+      "A folder for temporary files; by default OUT's, and a GPU spills to the host");
+  command.add_option("--dtype,--precision", options.dtype, "Of the computation")
+      ->capture_default_str()
+      ->check(CLI::IsMember({"fp32", "bf16", "fp16"}));
+  add_hardware_options(command, options);
+  command
+      .add_option("--spatial", options.spatial, "Ranks that share each sample; by default, auto")
+      ->check(CLI::Range(0, int{HT_MAX_RANKS}))
+      ->transform([](const std::string& text) {
+        return text == "auto" ? "0" : without_leading_zeros(text);
+      });
+  for (const auto& [name, value, help] :
+       {std::tuple{"--band-rows", &options.band_rows, "Latent rows in a band"},
+        {"--chunk-frames", &options.chunk_frames, "Latent frames in a chunk"}})
+    command.add_option(name, *value, help)
+        ->transform(without_leading_zeros)
+        ->check(CLI::Range(1, 1 << 16));
+  if (encodes)
+    command.add_flag("--pad", options.pads,
+                     "Repeat the last row, column and frame up to a size that fits");
+  command.add_flag("--plan", options.only_plans, "Say what it would take, and stop");
+  command.callback([&options, encodes] { options.encodes = encodes; });
 }
 
 int run(int argc, char** argv) {
@@ -103,6 +166,13 @@ int run(int argc, char** argv) {
   CLI::App* planning = app.add_subcommand("plan", "Work out what fits in memory, before training");
   add_plan_options(*planning, plan_options);
 
+  train::VaeOptions vae_options;
+  CLI::App* vae =
+      app.add_subcommand("vae", "Encode or decode exactly, at any size, in bounded memory");
+  vae->require_subcommand(1);
+  add_vae_options(*vae->add_subcommand("encode", "Pixels to latents"), vae_options, true);
+  add_vae_options(*vae->add_subcommand("decode", "Latents to pixels"), vae_options, false);
+
   const CLI::App* doctor =
       app.add_subcommand("doctor", "List this machine's devices, and check every op on each");
 
@@ -116,6 +186,7 @@ int run(int argc, char** argv) {
   if (sampling->parsed()) return train::sample_command(options);
   if (tuning->parsed()) return train::tune_command(tune_options);
   if (planning->parsed()) return train::plan_command(plan_options);
+  if (vae->parsed()) return train::vae_command(vae_options);
   if (doctor->parsed()) return train::doctor_command();
   train::print_line(app.help());
   return kExitUsage;

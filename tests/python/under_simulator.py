@@ -1,4 +1,4 @@
-"""Runs device arrays, a group's calls or whole patched models on the simulated GPU. Prints each
+"""Runs device arrays, a group's calls, or whole patched or tiled models on the simulated GPU. Prints each
 name that passes."""
 
 import sys
@@ -63,9 +63,27 @@ def check_model(name):
         assert our < 2 * their
 
 
+def check_tiled(name):
+    """NAME:SIDE:MODEL, where the model is shallow or the usual tiny one."""
+    import vaes
+
+    family, side, depth = name.split(":")
+    group = ht.init()
+    for encode in (False, True):
+        vae = vaes.shallow(family) if depth == "shallow" else vaes.build(family)
+        x = vaes.input_for(vae, encode, int(side), int(side))
+        wanted = vaes.outcome(vae, x, encode)
+        memory = vaes.least_memory(vae, x, encode, True, group=group, band_rows=2)
+        banded = vaes.outcome(ht.tile(vae, memory, group, band_rows=2), x, encode)
+        assert ht.schedule(vae, x.shape, encode=encode, backward=True).spilled > 0
+        assert max(banded.errors(wanted)) < vaes.TOLERANCE
+        with torch.no_grad():
+            assert torch.equal(vaes.apply(ht.tile(vae), x, encode), banded.y)
+
+
 torch._C._cuda_getCurrentRawStream = lambda index: 0
 _adapter.current = Simulated()
 for each in sys.argv[1:]:
     checks = {"arrays": check_arrays, "group": check_group}
-    checks[each]() if each in checks else check_model(each)
+    checks[each]() if each in checks else (check_tiled if ":" in each else check_model)(each)
     print(each)

@@ -3,11 +3,9 @@
 #include <vector>
 
 #include "train/base/shape.hpp"
-#include "train/files/file.hpp"
+#include "train/files/png.hpp"
 
 namespace train {
-
-inline bool fits_png(int64_t channels) { return channels == 1 || channels == 3; }
 
 // Writes pictures [N,C,H,W], in -1..1, as a PNG grid filled row by row. Small pictures are enlarged
 // by a whole factor, to at least 64 pixels.

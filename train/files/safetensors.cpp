@@ -51,10 +51,6 @@ SafetensorsWriter::SafetensorsWriter(const fs::path& path, const Contents& conte
   file_.write(std::as_bytes(std::span(text)));
 }
 
-void SafetensorsWriter::write_next(const std::vector<float>& values) {
-  file_.write(std::as_bytes(std::span(values)));
-}
-
 SafetensorsReader::SafetensorsReader(fs::path path)
     : path_(std::move(path)), file_(open_file(path_, "rb")) {
   const uint64_t size = fs::file_size(path_);
@@ -109,10 +105,15 @@ bool SafetensorsReader::is_finite(const Entry& entry) const {
 
 std::vector<std::byte> SafetensorsReader::read_at(uint64_t offset, uint64_t count) const {
   std::vector<std::byte> bytes(count);
-  if (fseeko(file_.get(), static_cast<off_t>(offset), SEEK_SET) != 0 ||
-      std::fread(bytes.data(), 1, count, file_.get()) != count)
-    fail("could not read ", count, " bytes at ", offset, " in ", path_, "; has it been changed?");
+  read_at(offset, bytes);
   return bytes;
+}
+
+void SafetensorsReader::read_at(uint64_t offset, std::span<std::byte> to) const {
+  if (fseeko(file_.get(), static_cast<off_t>(offset), SEEK_SET) != 0 ||
+      std::fread(to.data(), 1, to.size(), file_.get()) != to.size())
+    fail("could not read ", to.size(), " bytes at ", offset, " in ", path_,
+         "; has it been changed?");
 }
 
 }  // namespace train

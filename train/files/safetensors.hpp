@@ -17,7 +17,8 @@ class SafetensorsWriter {
   using Contents = std::vector<std::pair<std::string, Shape>>;
 
   SafetensorsWriter(const fs::path& path, const Contents& contents);
-  void write_next(const std::vector<float>& values);
+  void write_next(const std::vector<float>& values) { write_some(values); }
+  void write_some(std::span<const float> values) { file_.write(std::as_bytes(values)); }
   Checksum commit() { return file_.commit(); }
 
  private:
@@ -38,10 +39,14 @@ class SafetensorsReader {
   const fs::path& path() const { return path_; }
   const std::map<std::string, Entry>& entries() const { return entries_; }
   std::vector<std::byte> read(const Entry& entry) const;
+  void read_into(const Entry& entry, std::byte* to) const {
+    read_at(entry.offset, {to, entry.bytes});
+  }
   bool is_finite(const Entry& entry) const;
 
  private:
   std::vector<std::byte> read_at(uint64_t offset, uint64_t count) const;
+  void read_at(uint64_t offset, std::span<std::byte> to) const;
 
   fs::path path_;
   File file_;

@@ -40,6 +40,17 @@ struct PlanOptions {
 };
 int plan_command(const PlanOptions& options);
 
+struct VaeOptions {
+  bool encodes = false;
+  std::string model, in, out;
+  std::string device = "auto", dtype = "fp32";
+  std::string scratch;                                                   // by default, out's folder
+  int64_t memory = 0, spill_limit = 0, band_rows = 0, chunk_frames = 0;  // 0 leaves each open
+  int ranks = 1, threads = 0, spatial = 0;
+  bool no_spill = false, pads = false, only_plans = false;
+};
+int vae_command(const VaeOptions& options);
+
 int doctor_command();
 
 }  // namespace train

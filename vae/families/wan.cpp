@@ -1,7 +1,5 @@
 // AutoencoderKLWan: the causal video VAE of Wan 2.1 and 2.2. The first frame stands alone, and each
 // later latent frame stands for several.
-#include <cmath>
-
 #include "runtime/error.hpp"
 #include "vae/families/family.hpp"
 
@@ -145,7 +143,6 @@ class Wan : public Family {
         layers_(config.integer("num_res_blocks", 2, 1, Config::kMostLayers)),
         factors_(config.integers("dim_mult", {1, 2, 4, 4}, 1, 64)),
         halves_time_(config.flags("temperal_downsample", {false, true, true})),
-        attention_scales_(config.numbers("attn_scales")),
         has_shortcuts_(config.flag("is_residual", false)),
         patch_(config.integer("patch_size", 1, 1, 2)) {
     const size_t levels = factors_.size();
@@ -155,6 +152,10 @@ class Wan : public Family {
       if (dropout != 0)
         fail(HT_UNSUPPORTED, "the config's dropout is ", dropout,
              ", which halotile does not implement; set it to 0");
+    if (!config.numbers("attn_scales").empty())
+      fail(HT_UNSUPPORTED,
+           "the config has attn_scales, which halotile does not implement; it takes only an empty "
+           "list");
     config.ignore({"scale_factor_temporal", "scale_factor_spatial", "clip_output"});
     const auto of_pixels = [&](const char* key) {
       const int64_t channels = config.integer(key, 3, 1, Config::kMostChannels);
@@ -181,14 +182,9 @@ class Wan : public Family {
       const int64_t width = base_ * factors_[level];
       const bool is_last = level + 1 == factors_.size();
       const Resampling by{!is_last, !is_last && halves_time_[level]};
-      const bool attends =
-          !has_shortcuts_ &&
-          std::ranges::count(attention_scales_, std::exp2(-static_cast<double>(level))) > 0;
       const Value entry = x;
-      for (int64_t layer = 0; layer < layers_; ++layer) {
+      for (int64_t layer = 0; layer < layers_; ++layer)
         x = resnet(b, x, name_of(level, concat(".resnets.", layer)), width);
-        if (attends) x = attend(b, x, name_of(level, ""));
-      }
       if (by.in_space) {
         const std::string name = name_of(level, ".downsampler");
         x = conv(b, x, {name + ".resample.1", width, 3, 2, true});
@@ -229,7 +225,6 @@ class Wan : public Family {
   int64_t base_, decoder_base_, layers_;
   Config::Integers factors_;
   std::vector<bool> halves_time_;
-  std::vector<double> attention_scales_;
   bool has_shortcuts_;
   int64_t patch_;
 };

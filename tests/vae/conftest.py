@@ -1,0 +1,5 @@
+import os
+
+from support import BUILD
+
+os.environ["HALOTILE_LIBRARY"] = str(BUILD / "lib" / "libhalotile.so")

@@ -1,0 +1,141 @@
+#include "train/vae/ends.hpp"
+
+#include <algorithm>
+#include <optional>
+
+#include "train/base/console.hpp"
+#include "train/files/png.hpp"
+#include "train/files/safetensors.hpp"
+
+namespace train {
+namespace {
+
+bool has_extension(const fs::path& path, const std::string& wanted) {
+  return std::ranges::equal(path.extension().string(), wanted, {},
+                            [](unsigned char letter) { return std::tolower(letter); });
+}
+
+int64_t frames_in(const Shape& shape) { return shape.size() == 5 ? shape[2] : 1; }
+int64_t height_of(const Shape& shape) { return shape[shape.size() - 2]; }
+
+MappedArray read_picture(const fs::path& path, const ht_vae_info& vae, const fs::path& scratch) {
+  if (!fits_png(vae.input_channels))
+    fail("the model takes ", vae.input_channels,
+         " channels, but a PNG gives 1 or 3; pass a .safetensors file");
+  std::optional<MappedArray> pixels;
+  std::jthread sweeper;
+  read_png(path, vae.input_channels, [&](PictureSize size) {
+    Shape shape{1, size.channels, size.height, size.width};
+    if (vae.is_video != 0) shape.insert(shape.begin() + 2, 1);
+    sweeper = pixels.emplace(scratch, shape).keep_out_of_memory();
+    return pixels->floats();
+  });
+  return *pixels;
+}
+
+}  // namespace
+
+MappedArray read_vae_input(const fs::path& path, const ht_vae_info& vae, bool encodes,
+                           const fs::path& scratch) {
+  if (fs::is_directory(path)) fail("IN is ", path, ", which is a folder; name a file");
+  if (encodes && has_extension(path, ".png")) return read_picture(path, vae, scratch);
+  if (!has_extension(path, ".safetensors"))
+    fail("IN is ", path, ", but must end in ", encodes ? ".png or " : "", ".safetensors");
+  const SafetensorsReader file(path);
+  const char* name = encodes ? "pixels" : "latents";
+  const auto found = file.entries().find(name);
+  if (found == file.entries().end())
+    fail(path, " has no tensor named ", name,
+         file.entries().empty()
+             ? ""
+             : "; it has " + file.entries().begin()->first + ", so rename that if it is the one");
+  Shape shape = found->second.shape;
+  if (std::ssize(shape) == (vae.is_video != 0 ? 4 : 3)) shape.insert(shape.begin(), 1);
+  MappedArray array(scratch, shape, found->second.dtype);
+  const std::jthread sweeper = array.keep_out_of_memory();
+  file.read_into(found->second, array.data());
+  return array;
+}
+
+MappedArray padded(MappedArray pixels, const ht_vae_info& vae, const fs::path& scratch) {
+  const Shape& from = pixels.shape();
+  if (std::ssize(from) != (vae.is_video != 0 ? 5 : 4) || element_count(from) == 0) return pixels;
+  const auto up_to = [](int64_t size, int64_t step) { return (size + step - 1) / step * step; };
+  Shape to = from;
+  for (const size_t dim : {to.size() - 2, to.size() - 1}) to[dim] = up_to(to[dim], vae.scale);
+  if (vae.is_video != 0) to[2] = 1 + up_to(to[2] - 1, vae.time_scale);
+  if (to == from) return pixels;
+  say("padding ", shape_text(from), " to ", shape_text(to), " by repeating its last values");
+
+  MappedArray result(scratch, to, pixels.tensor().dtype);
+  const std::jthread sweepers[] = {pixels.keep_out_of_memory(), result.keep_out_of_memory()};
+  const int64_t size = pixels.element_bytes(), row_bytes = from.back() * size;
+  std::byte* out = result.data();
+  for (int64_t plane = 0; plane < to[0] * to[1] * frames_in(to); ++plane) {
+    const int64_t frame = plane / frames_in(to) * frames_in(from) +
+                          std::min(plane % frames_in(to), frames_in(from) - 1);
+    for (int64_t y = 0; y < height_of(to); ++y) {
+      const std::byte* row =
+          pixels.data() + (frame * height_of(from) + std::min(y, height_of(from) - 1)) * row_bytes;
+      out = std::copy_n(row, row_bytes, out);
+      for (int64_t x = from.back(); x < to.back(); ++x)
+        out = std::copy_n(row + row_bytes - size, size, out);
+    }
+  }
+  return result;
+}
+
+VaeOutput::VaeOutput(const std::string& path, const ht_vae_info& vae, bool encodes)
+    : path_(path),
+      kind_(path.ends_with('/') || fs::is_directory(path_) ? Kind::pictures
+            : has_extension(path_, ".png")                 ? Kind::picture
+                                                           : Kind::tensors),
+      tensor_name_(encodes ? "latents" : "pixels"),
+      channels_(encodes ? vae.latent_channels : vae.output_channels) {
+  if (kind_ == Kind::tensors ? !has_extension(path_, ".safetensors") : encodes)
+    fail("OUT is ", path_, ", but must be a file that ends in .safetensors",
+         encodes ? "" : " or .png, or a folder/");
+  if (kind_ != Kind::tensors && !fits_png(channels_))
+    fail("the model makes ", channels_,
+         " channels, but a PNG needs 1 or 3; end OUT in .safetensors");
+  make_folders(folder());
+  open_nameless_file(folder());
+}
+
+fs::path VaeOutput::folder() const {
+  return kind_ == Kind::pictures ? path_ : path_.has_parent_path() ? path_.parent_path() : ".";
+}
+
+void VaeOutput::require_room_for(const Shape& result) const {
+  if (const int64_t count = result[0] * frames_in(result); kind_ == Kind::picture && count > 1)
+    fail<SharedError>(
+        "the result has ", count,
+        " pictures, but OUT is one PNG; end it in .safetensors, or in / for a folder of them");
+}
+
+void VaeOutput::write(const MappedArray& result) const {
+  const std::jthread sweeper = result.keep_out_of_memory();
+  Shape shape = result.shape();
+  const int64_t frames = frames_in(shape), plane = height_of(shape) * shape.back();
+  const auto sample = [&, each = shape[1] * frames * plane](int64_t index) {
+    return result.floats() + index * each;
+  };
+  if (kind_ == Kind::tensors) {
+    shape[1] = channels_;
+    SafetensorsWriter file(path_, {{tensor_name_, shape}});
+    for (int64_t index = 0; index < shape[0]; ++index)
+      for (int64_t each = 0; each < channels_ * frames; ++each)
+        file.write_some({sample(index) + each * plane, static_cast<size_t>(plane)});
+    file.commit();
+    return;
+  }
+  for (int64_t index = 0; index < shape[0] * frames; ++index) {
+    char name[32];
+    std::snprintf(name, sizeof name, "%05lld.png", static_cast<long long>(index));
+    write_png(kind_ == Kind::picture ? path_ : path_ / name,
+              sample(index / frames) + index % frames * plane,
+              {channels_, height_of(shape), shape.back()}, frames * plane);
+  }
+}
+
+}  // namespace train
