@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from bench import collectives, control, evidence, kernels, patched, sharding, simulator, steps
+from bench import collectives, control, evidence, kernels, patched, sharding, simulator, steps, vae
 from bench.processes import KEEP_FREED_MEMORY
 from bench.tables import print_header, print_row
 
@@ -21,12 +21,14 @@ PARTS = (
     "collectives",
     "control",
     "sharding",
+    "vae",
     "simulator",
     "evidence",
     "gpu-step",
     "gpu-patched",
     "gpu-kernels",
     "gpu-sharding",
+    "gpu-vae",
 )
 
 
@@ -55,6 +57,8 @@ def run_part(part: str, build: Path, rows: str, scratch: Path) -> None:
         control.measure(build)
     elif part == "sharding":
         sharding.compare(build, scratch, "cpu")
+    elif part == "vae":
+        vae.compare_on_cpu(build, rows)
     elif part == "simulator":
         print_header("Simulator, million multiply-adds/s", "Default", "With --exact")
         for row in simulator.rows(build):
@@ -67,6 +71,8 @@ def run_part(part: str, build: Path, rows: str, scratch: Path) -> None:
         patched.compare(build, "cuda")
     elif part == "gpu-sharding":
         sharding.compare(build, scratch, "cuda")
+    elif part == "gpu-vae":
+        vae.compare_on_gpu(build)
     elif part == "gpu-step":
         steps.compare_on_gpu(build, scratch, peer_device)
     else:
@@ -79,7 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=ROOT / "build")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--rows", default="", help="a regular expression for the kernels' rows")
+    parser.add_argument("--rows", default="", help="a regular expression for the rows to run")
     arguments = parser.parse_args()
     print(describe_machine(), flush=True)
     for part in arguments.only:

@@ -17,13 +17,14 @@ PROGRAMS = [
     "kernels_tests",
     "runtime_tests",
     "comm_tests",
+    "vae_tests",
     "huge_tests",
     "test_rank",
 ]
 SOURCES = ["bench/*.py", "bench/*.json", "bench/*.yaml", "examples/**/*.*", "tests/train/*.py"]
 SOURCES += ["tests/gpusim/simulator.py", "pyproject.toml", "LICENSE"]
 SOURCES += ["bindings/python/halotile/**/*.py", "tests/python/*.py", "tests/python/*.json"]
-SOURCES += ["bindings/python/halotile_backend/*.py", "tests/ranks/*.py"]
+SOURCES += ["bindings/python/halotile_backend/*.py", "tests/ranks/*.py", "tests/vae/*.py"]
 SOURCES += ["tests/gpusim/test_nccl.py", "tests/gpusim/examples/nccl.cu"]
 PACKAGES = ("diffusers", "huggingface_hub", "safetensors", "PyYAML", "pytest")
 # Any Linux has these, in the versions that its driver and PyTorch need.

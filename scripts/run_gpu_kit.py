@@ -30,6 +30,7 @@ PYTORCH_TESTS = [
 ]
 PYTORCH_RANK_TESTS = ["tests/python/test_group.py", "tests/python/test_backend.py"]
 SHARDING_TESTS = sorted(str(each) for each in KIT.glob("tests/python/test_*shard*.py"))
+VAE_TESTS = ["tests/python/test_vae_results.py", "tests/python/test_vae_use.py"]
 BRIEF = ["env", "HALOTILE_TEST_BRIEF=1"]
 
 
@@ -73,6 +74,14 @@ def steps() -> list[Step]:
         Step("NCCL: results", 90, [*on_nccl, "tests/ranks/test_transports.py"]),
         Step("NCCL: faults", 120, [*on_nccl, "tests/ranks/test_harm.py"]),
         Step("Patched models beside PyTorch", 90, [*bench, "gpu-patched"], without_pytorch),
+        Step("VAE tests", 40, [*(BRIEF if IS_REHEARSAL else []), *gtest("vae")]),
+        Step("VAEs beside diffusers", 120, [*bench, "gpu-vae"], without_pytorch),
+        Step("VAEs from PyTorch", 90, [*through_pytorch, *VAE_TESTS], without_pytorch),
+        Step(
+            "NCCL: the VAE",
+            30,
+            [*pytest, "-m", "not full", "-k", "nccl", "tests/vae/test_devices.py"],
+        ),
         Step("Stream tests", 10, gtest("runtime")),
         Step("Group tests", 10, gtest("comm")),
         Step("Trainer tests", 60, [*pytest, "tests/train/test_cuda.py"]),

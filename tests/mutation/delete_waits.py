@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Delete each wait between streams in comm/, one at a time, and require a test to notice.
+"""Delete each wait between streams in comm/ and vae/, one at a time, and require a test to notice.
 
 Works on a copy of the tracked files, so the checkout is never changed.
 """
@@ -13,9 +13,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARDS = ("buffer_pool.hpp", "gathering.cpp", "norm.cpp", "reducing.cpp", "shards.cpp")
-SOURCES = (*(f"comm/shards/{name}" for name in SHARDS), "comm/job.cpp")
-WAIT = re.compile(r"\b\w+\.wait\([^;]*\);")
-TESTS = "Order.*:ShardOrder.*:Training.*:ShardForms.*:Agenda.*"
+SOURCES: tuple[str, ...] = (*(f"comm/shards/{name}" for name in SHARDS), "comm/job.cpp")
+SOURCES += ("vae/run/spill.cpp", "vae/run/tape.cpp")
+WAIT = re.compile(r"\b(\w+\.|side_->|(?<!void )Spill::)wait\([^;]*\);")
+TESTS = {"comm": "Order.*:ShardOrder.*:Training.*:ShardForms.*:Agenda.*", "vae": "VaeSpilling.*"}
 
 
 def copy_tracked_files(tree: Path) -> None:
@@ -33,9 +34,13 @@ def build_step(tree: Path, *command: str) -> None:
         sys.exit(f"{' '.join(command)} failed:\n{result.stdout}{result.stderr}")
 
 
-def first_failure(tree: Path) -> str | None:
+def first_failure(tree: Path, layer: str) -> str | None:
     """Return the name of the first test that fails, crashes or trips its hang alarm."""
-    command = [str(tree / "build/bin/comm_tests"), f"--gtest_filter={TESTS}", "--gtest_fail_fast"]
+    command = [
+        f"{tree}/build/bin/{layer}_tests",
+        f"--gtest_filter={TESTS[layer]}",
+        "--gtest_fail_fast",
+    ]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     started: list[str] = re.findall(r"^\[ RUN +\] (\S+)", result.stdout, re.MULTILINE)
     if not started:
@@ -55,7 +60,7 @@ def count_survivors(tree: Path, source: str) -> int:
     for wait in waits:
         (tree / source).write_text(original[: wait.start()] + "void();" + original[wait.end() :])
         build_step(tree, "ninja", "-C", "build", "halotile")
-        failure = first_failure(tree)
+        failure = first_failure(tree, source.partition("/")[0])
         survivors += failure is None
         line = original.count("\n", 0, wait.start()) + 1
         verdict = f"caught by {failure}" if failure else "SURVIVED"
@@ -69,9 +74,10 @@ def main() -> int:
         tree = Path(folder)
         copy_tracked_files(tree)
         build_step(tree, "cmake", "-B", "build", "-G", "Ninja", "-DHALOTILE_TESTS=ON")
-        build_step(tree, "ninja", "-C", "build", "comm_tests")
-        if failure := first_failure(tree):
-            sys.exit(f"{failure} fails with every wait in place")
+        build_step(tree, "ninja", "-C", "build", "comm_tests", "vae_tests")
+        for layer in TESTS:
+            if failure := first_failure(tree, layer):
+                sys.exit(f"{failure} fails with every wait in place")
         survivors = sum(count_survivors(tree, source) for source in SOURCES)
     print(f"{survivors} deletions survived")
     return 1 if survivors else 0

@@ -1,5 +1,5 @@
-"""Runs device arrays, a group's calls, or whole patched or tiled models on the simulated GPU. Prints each
-name that passes."""
+"""Runs device arrays, a group's calls, or whole patched or tiled models on the simulated GPU.
+Prints each name that passes."""
 
 import sys
 from contextlib import suppress

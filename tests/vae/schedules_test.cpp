@@ -8,7 +8,8 @@
 namespace ht::test {
 namespace {
 
-HT_BACKEND_SUITE(VaeSchedules);
+using VaeSchedules = BackendTest;
+HT_ON_EACH_BACKEND_AND_HOPPER(VaeSchedules);
 HT_GPU_SUITE(VaeOnAGpu);
 
 void expect_exact_within(Vae& vae, ht_vae_plan_desc desc, ht_stream* stream, const Results& wanted,

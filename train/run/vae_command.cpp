@@ -1,3 +1,5 @@
+#include <malloc.h>
+
 #include <cmath>
 
 #include "train/base/console.hpp"
@@ -35,6 +37,7 @@ VaePlan make_plan(const VaeOptions& options, const VaeFolder& vae, const ht_tens
   if (ht_vae_plan_create(vae.get(), &desc, device.stream(), &plan) != HT_OK)
     fail<SharedError>(last_reason(),
                       last_reason().find("; pad it") != std::string::npos ? ", as --pad does" : "");
+  malloc_trim(0);  // the schedules that lost
   return {plan, ht_vae_plan_destroy};
 }
 

@@ -27,6 +27,7 @@ MappedArray::MappedArray(const fs::path& folder, Shape shape, ht_dtype dtype)
                  : mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, fileno(file.get()), 0);
   if (address == MAP_FAILED)
     fail_on_file(concat("take ", size, " bytes for a temporary file in"), folder);
+  madvise(address, size, MADV_RANDOM);  // or each touch would map megabytes
   data_.reset(static_cast<std::byte*>(address), [size](std::byte* start) { munmap(start, size); });
 }
 

@@ -1,4 +1,4 @@
-"""The VAE's GPU paths under the simulator, or on the card that there is."""
+"""The VAE on each transport, and its GPU paths under the simulator."""
 
 import json
 import os
@@ -35,16 +35,32 @@ def simulate(options, command, variables):
 
 
 @needs_programs
-@pytest.mark.parametrize("arch", ["sm_86", pytest.param("sm_90a", marks=pytest.mark.full)])
-def test_schedules_on_one_simulated_card(arch):
-    command = [VAE_TESTS, "--gtest_filter=*/cuda*", "--gtest_brief=1"]
+@pytest.mark.parametrize(
+    ("arch", "tests", "count"),
+    [
+        ("sm_86", "*/cuda", 4),
+        ("sm_90a", "*.SpillOr*/cuda_sm90", 1),
+        pytest.param("sm_90a", "*/cuda*", 6, marks=pytest.mark.full),
+    ],
+)
+def test_schedules_on_one_simulated_card(arch, tests, count):
+    command = [VAE_TESTS, f"--gtest_filter={tests}", "--gtest_brief=1"]
     said = simulate([f"--arch={arch}", "--seed=3"], command, BRIEF).stdout
-    assert "PASSED  ] 4 tests" in said
+    assert f"PASSED  ] {count} test" in said
 
 
-def test_up_to_four_ranks_through_nccl():
-    with jobs.job("nccl", 4, BRIEF, simulator=["--seed=5"]) as job:
-        job.start_all([VAE_TESTS, "--gtest_filter=VaeRanks.*", "--gtest_brief=1"]).passes(900)
+@pytest.mark.parametrize(
+    "variables", [BRIEF, pytest.param({}, marks=pytest.mark.full)], ids=["brief", "whole"]
+)
+def test_up_to_four_ranks_through_nccl(variables):
+    with jobs.job("nccl", 4, variables, simulator=["--seed=5"]) as job:
+        job.start_all([VAE_TESTS, "--gtest_filter=VaeRanks.*", "--gtest_brief=1"]).passes(3000)
+        assert "PASSED  ] 4 tests" in job.said(0)
+
+
+def test_up_to_four_hosts_through_gloo():
+    with jobs.job("gloo", 4, BRIEF) as job:
+        job.start_all([VAE_TESTS, "--gtest_filter=VaeRanks.*", "--gtest_brief=1"]).passes()
         assert "PASSED  ] 4 tests" in job.said(0)
 
 
@@ -88,6 +104,6 @@ def test_8192_pixels_and_81_frames_of_720p_fit_a_24_gb_card(name, shape, arch):
     ]
     done = simulate(["--dry", f"--arch={arch}", f"--memory={card}"], command, PACKAGE)
     planned, peak = json.loads(done.stdout), int(re.search(r"held at most (\d+)", done.stderr)[1])
-    print(name, planned, peak)
+    print(name, planned, "peak:", peak)
     assert planned["memory_bytes"] < peak <= card
     assert planned["spill_bytes"] <= 64 * 2**30
