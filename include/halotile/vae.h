@@ -99,7 +99,7 @@ typedef struct ht_vae_plan_desc {
 HT_API ht_status ht_vae_plan_create(const ht_vae* vae, const ht_vae_plan_desc* desc,
                                     ht_stream* stream, ht_vae_plan** plan);
 
-/* Null is ignored. */
+/* A plan, and each of its tapes, counts as one of the rank's groups. Null is ignored. */
 HT_API ht_status ht_vae_plan_destroy(ht_vae_plan* plan);
 
 /* For this rank, and for forward and backward together. */

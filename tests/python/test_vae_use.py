@@ -260,6 +260,23 @@ def test_ranks_with_different_latents_are_told_and_can_go_on():
     assert first == second
 
 
+def leave_with_a_pass_waiting():
+    group = ht.init(device=DEVICE)
+    vae = ht.tile(shallow("kl_vae"), group=group)
+    loss = vae.decode(noise(1, 4, 4, 4)).sample.sum()
+    if group.rank == 0:
+        with pytest.raises(halotile.RankFailed, match=r"rank 1 .*left"):
+            loss.backward()
+    else:
+        group.close()
+        with pytest.raises(halotile.InvalidArgument, match="the group is closed"):
+            loss.backward()
+
+
+def test_a_tiled_vae_does_not_keep_its_rank_in_the_job():
+    run_ranks(2, leave_with_a_pass_waiting)
+
+
 @pytest.mark.full
 def test_the_example_decodes_a_video_over_ranks(tmp_path):
     build("wan_vae").save_pretrained(tmp_path / "vae")

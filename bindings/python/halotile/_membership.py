@@ -6,6 +6,7 @@ import logging
 import multiprocessing.util
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -74,6 +75,7 @@ class Job:
         # to before_leaving runs first.
         self.before_barrier: dict[tuple[int, ...], Callable[[], None]] = {}
         self.before_leaving: list[Callable[[], None]] = []
+        self.holders: weakref.WeakSet[Any] = weakref.WeakSet()  # of groups; each has a close()
         atexit.register(self._leave_at_exit)
         # A child of multiprocessing ends without atexit.
         multiprocessing.util.Finalize(None, self._leave_at_exit, exitpriority=0)
@@ -141,6 +143,8 @@ class Job:
         finally:
             if self.is_open and self.before_leaving:
                 self.leave()
+            for holder in list(self.holders) if self.is_open else ():
+                holder.close()
             while self.is_open:
                 library.ht_group_destroy(self._handles.popitem()[1])
 

@@ -38,8 +38,12 @@ def tensor_at(
 class _Handle:
     def __init__(self, kind: str) -> None:
         self.handle = ctypes.c_void_p()
-        self.close = weakref.finalize(self, getattr(library, f"ht_{kind}_destroy"), self.handle)
-        self.close.atexit = False
+        self._destroy = weakref.finalize(self, getattr(library, f"ht_{kind}_destroy"), self.handle)
+        self._destroy.atexit = False
+
+    def close(self) -> None:
+        self._destroy()
+        self.handle.value = None
 
 
 class Model(_Handle):

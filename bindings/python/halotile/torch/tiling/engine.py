@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ from halotile._stream import Stream
 from halotile.torch import _adapter
 from halotile.torch._op import CODES
 from halotile.torch.ranks.group import Group
+
+Held = TypeVar("Held", _vae.Plan, _vae.Tape)
 
 MOST_PLANS = 16
 
@@ -73,7 +75,15 @@ class Engine:
         self._holders: weakref.WeakSet[Pass] = weakref.WeakSet()
 
     def plan(self, problem: Problem) -> _vae.Plan:
-        return self._plans(problem, _adapter.current.stream(problem.device))
+        if self.settings.group:
+            self.settings.group.flat.handle()  # refuses a closed one, and notes the caller's line
+        return self.until_leaving(self._plans(problem, _adapter.current.stream(problem.device)))
+
+    def until_leaving(self, held: Held) -> Held:
+        """A plan or a tape would keep this rank in its job."""
+        if self.settings.group:
+            self.settings.group.flat.job.holders.add(held)
+        return held
 
     def _spill_for(self, stream: Stream) -> int:
         if self.settings.spill is False:
@@ -169,7 +179,8 @@ class Pass:
         y = torch.empty(self._plan.output_shape, dtype=self.result_dtype, device=x.device)
 
         def run(stream: Stream, **fields: Any) -> None:
-            self._tape = self._plan.forward(stream, self.engine.settings.progress, **fields)
+            tape = self._plan.forward(stream, self.engine.settings.progress, **fields)
+            self._tape = self.engine.until_leaving(tape)
 
         self._submit(run, {"x": x, "y": y}, {"weights": weights})
         if not (self.problem.input_gradient or any(self.problem.trained)):
