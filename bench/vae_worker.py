@@ -19,9 +19,9 @@ CONFIGS = json.loads(Path(__file__).with_name("vaes.json").read_text())
 def memory_mark(device: torch.device, field: str) -> int:
     if device.type == "cuda":
         torch.cuda.synchronize()
-        return (
-            torch.cuda.max_memory_allocated if field == "VmHWM" else torch.cuda.memory_allocated
-        )()
+        return int(
+            torch.cuda.max_memory_allocated() if field == "VmHWM" else torch.cuda.memory_allocated()
+        )
     found = re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
     return 1024 * int(found[1]) if found else 0
 

@@ -48,9 +48,9 @@ def save(video: Tensor, path: str) -> None:
     first.save(path, save_all=True, append_images=rest, duration=1000 // 16, loop=0)
 
 
-@torch.no_grad()
 def main() -> None:
     arguments, group = read_arguments(), ht.init()
+    torch.set_grad_enabled(False)
     torch.manual_seed(0)  # all ranks need the same weights and the same latents
     kind: Any = AutoencoderKLWan
     vae = kind.from_pretrained(arguments.model) if arguments.model else kind()

@@ -69,8 +69,8 @@ def train(steps: int) -> Any:
     return ht.untile(vae)
 
 
-@torch.no_grad()
 def decode_three_ways(vae: Any) -> dict[str, Tensor]:
+    vae.requires_grad_(False)
     photo = photograph(SHOWN)
     left = (photo.shape[3] - SIDE) // 2
     latents = vae.encode(photo[..., -SIDE:, left : left + SIDE]).latent_dist.mean

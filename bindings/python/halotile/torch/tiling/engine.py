@@ -32,7 +32,7 @@ def _allocate(_: int, place: Any, size: int) -> int | None:
     with suppress(RuntimeError):
         block = _adapter.current.block(size, place.type, place.index)
         _blocks[block.data_ptr()] = block
-        return block.data_ptr()
+        return int(block.data_ptr())
     return None
 
 
@@ -240,7 +240,7 @@ class Pass:
         adapter.submit(work, tensors, self.problem.device, beside=False)
 
 
-class Differentiable(torch.autograd.Function):
+class Differentiable(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, call: Pass, x: Tensor, *weights: Tensor) -> Tensor:
         ctx.call = call
@@ -248,7 +248,7 @@ class Differentiable(torch.autograd.Function):
         return call.forward(x, weights)
 
     @staticmethod
-    @once_differentiable
+    @once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
         beside_the_device = dy.device != weights[0].device

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -42,8 +42,8 @@ class _Tiling:
         self._engine: Engine | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        alone = vars(self.settings) | {"group": None, "spatial": 0, "progress": None}
-        return {"vae": self.vae, "settings": Settings(**alone), "_engine": None}
+        alone = replace(self.settings, group=None, spatial=0, progress=None)
+        return {"vae": self.vae, "settings": alone, "_engine": None}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Tiling":
         return _Tiling(memo.get(id(self.vae), self.vae), self.settings)
