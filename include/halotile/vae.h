@@ -140,9 +140,9 @@ typedef struct ht_vae_args {
   void* progress_data;
 } ht_vae_args;
 
-/* NaN or infinity in x or y is HT_NOT_FINITE, and ranks whose x differ get HT_RANK_MISMATCH. Those
- * leave a group usable, as a wrong argument does; any other failure of one rank fails the job. tape
- * is optional, and holds the plan's memory. */
+/* NaN or infinity in x or y is HT_NOT_FINITE, and ranks whose tensors are seen to differ get
+ * HT_RANK_MISMATCH. Those leave a group usable, as a wrong argument does; any other failure of one
+ * rank fails the job. tape is optional, and holds the plan's memory. */
 HT_API ht_status ht_vae_forward(const ht_vae_plan* plan, const ht_vae_args* args, ht_stream* stream,
                                 ht_vae_tape** tape);
 

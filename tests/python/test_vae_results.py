@@ -81,6 +81,19 @@ def test_any_size_under_any_limit_matches_diffusers(seed):
     assert torch.equal(found.y, whole.y)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_any_set_of_trained_weights_without_the_inputs_gradient(seed):
+    pick, encode = random.Random(seed), seed % 2 == 0
+    vae = shallow(FAMILIES[seed % 3])
+    for weight in vae.parameters():
+        weight.requires_grad_(seed < 6 or pick.random() < 0.3)
+    x = input_for(vae, encode, 16, 16)
+    wanted = outcome(vae, x, encode, input_gradient=False)
+    memory = least_memory(vae, x, encode, True, False, spill=False)
+    found = outcome(ht.tile(vae, memory, spill=False), x, encode, input_gradient=False)
+    assert max(found.errors(wanted)) < TOLERANCE
+
+
 @halves
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", FAMILIES)

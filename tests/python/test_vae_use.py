@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 
 import diffusers
 import pytest
@@ -82,6 +83,36 @@ def test_backward_may_run_twice_and_sees_a_changed_weight():
         loss.backward()
 
 
+def test_calls_from_other_threads_wait_and_one_from_progress_is_refused():
+    vae, others = shallow("kl_vae"), []
+    z = input_for(vae, False, 8, 8)
+    wanted = outcome(ht.tile(vae, "1GiB"), z, False)
+
+    def preview_beside(done):
+        if threading.current_thread() not in others:
+            others.append(threading.Thread(target=vae.decode, args=(z,)))
+            others[-1].start()
+            others[-1].join(0.01)
+
+    found = outcome(ht.tile(vae, "1GiB", progress=preview_beside), z, False)
+    for thread in others:
+        thread.join()
+    assert found.errors(wanted) == (0, 0, 0)
+    with pytest.raises(halotile.InvalidArgument, match="progress calls the VAE"):
+        ht.tile(vae, progress=lambda done: vae.decode(z)).decode(z)
+
+
+def test_a_refusal_mentions_no_grad_and_del_frees_the_weights():
+    vae = ht.tile(shallow("kl_vae"), 1000)
+    with pytest.raises(halotile.OutOfMemory, match=r"with its backward.*torch\.no_grad"):
+        vae.decode(noise(1, 4, 2, 2))
+    vae = ht.tile(shallow("kl_vae"))
+    vae.decode(noise(1, 4, 2, 2))
+    weight = weakref.ref(vae.decoder.conv_in.weight)
+    del vae
+    assert weight() is None
+
+
 def overflowing():
     """Its first layers are large, which the GroupNorms that follow undo."""
     vae = shallow("kl_vae")
@@ -149,6 +180,8 @@ def test_copies_patches_and_compiling_keep_it_tiled():
     twin, thawed = copy.deepcopy(vae), pickle.loads(pickle.dumps(vae))
     vae.decoder.conv_out.bias += 1
     ht.patch(twin)
+    thawed.fuse_qkv_projections()
+    thawed.decoder = torch.compile(thawed.decoder, backend="eager")
     for decode in (twin.decode, thawed.decode, torch.compile(twin.decode, backend="eager")):
         assert torch.equal(decode(z).sample, wanted)
     assert calls.count(1) == 3
@@ -200,7 +233,9 @@ def test_what_the_engine_would_skip_is_refused():
         "decoder.mid_block: it has hooks": lambda vae: vae.decoder.mid_block.register_forward_hook(
             print
         ),
-        "merge any adapter": lambda vae: vae.add_adapter(peft.LoraConfig(target_modules=["to_q"])),
+        "merge and unload": lambda vae: vae.add_adapter(peft.LoraConfig(target_modules=["to_q"])),
+        "conv_act: it is a ReLU": lambda vae: setattr(vae.decoder, "conv_act", torch.nn.ReLU()),
+        "its eps is 0.1": lambda vae: setattr(vae.decoder.conv_norm_out, "eps", 0.1),
         "must be float32": lambda vae: vae.double(),
     }
     for phrase, change in changes.items():
@@ -252,10 +287,16 @@ def with_own_latents():
     vae = ht.tile(shallow("kl_vae"), group=group)
     with pytest.raises(halotile.RankMismatch, match="rank 0 and rank 1 have different latents"):
         vae.decode(noise(1, 4, 4, 4, seed=group.rank))
-    return vae.decode(noise(1, 4, 4, 4)).sample.sum().item()
+    with pytest.raises(halotile.RankMismatch, match="different latents"):
+        vae.decode(noise(2, 4, 4, 4).round().roll(group.rank, 0))
+    pixels = vae.decode(noise(1, 4, 4, 4)).sample
+    with pytest.raises(halotile.RankMismatch, match="different gradients of the result"):
+        pixels.backward(noise(*pixels.shape, seed=group.rank), retain_graph=True)
+    pixels.backward(noise(*pixels.shape) * (1 + 1e-4 * group.rank))
+    return pixels.sum().item(), vae.decoder.conv_in.weight.grad.sum().item()
 
 
-def test_ranks_with_different_latents_are_told_and_can_go_on():
+def test_ranks_with_different_latents_or_losses_are_told_and_can_go_on():
     first, second = run_ranks(2, with_own_latents)
     assert first == second
 

@@ -60,13 +60,13 @@ def apply(vae, x, encode):
     return result.latent if hasattr(result, "latent") else result.latent_dist.parameters
 
 
-def outcome(vae, x, encode):
-    x = x.clone().requires_grad_()
+def outcome(vae, x, encode, input_gradient=True):
+    x = x.clone().requires_grad_(input_gradient)
     vae.zero_grad()
     y = apply(vae, x, encode)
     y.backward(noise(*y.shape, seed=1).bfloat16().to(y))
     reached = {name: each.grad for name, each in vae.named_parameters() if each.grad is not None}
-    return Outcome(y.detach(), x.grad, reached)
+    return Outcome(y.detach(), x.grad if input_gradient else torch.zeros_like(x), reached)
 
 
 def noise(*shape, seed=0):
@@ -92,8 +92,8 @@ def shallow(name):
     return build(name, **SHALLOW[name])
 
 
-def least_memory(vae, x, encode=False, backward=False, **settings):
+def least_memory(vae, x, encode=False, backward=False, input_gradient=True, **settings):
     ht.tile(vae, 1, **settings)
     with pytest.raises(halotile.OutOfMemory, match="the memory limit is 1 bytes") as refusal:
-        ht.schedule(vae, x.shape, encode=encode, backward=backward)
+        ht.schedule(vae, x.shape, encode=encode, backward=backward, input_gradient=input_gradient)
     return int(re.search(r"needs (\d+) bytes", str(refusal.value))[1])

@@ -83,6 +83,13 @@ TEST(VaeRanks, StopTogetherAndCanGoOn) {
     EXPECT_TRUE(failed_with(HT_NOT_FINITE, forward(), {"latents hold NaN", "on rank 2"}));
 
     vae.x.write(latents);
+    const Array bias = vae.weights.back().read();
+    vae.weights.back().write(
+        bias.mapped([&](double value) { return rank.index == 1 ? -value : value; }));
+    EXPECT_TRUE(
+        failed_with(HT_RANK_MISMATCH, forward(), {"rank 0 and rank 1", "different weights"}));
+
+    vae.weights.back().write(bias);
     expect_alike(vae.run(plan, rank.stream), wanted);
   });
 }

@@ -89,6 +89,16 @@ TEST(VaeSpilling, StaysWithinItsOwnLimit) {
   EXPECT_LE(describe(vae.plan(desc, stream)).spill_bytes, desc.spill_bytes);
 }
 
+TEST(VaeSpilling, UsesItsAllowanceBeforeItRecomputesMore) {
+  const Vae vae(Kind::kl, false, {1, 1, 256, 64});
+  const Stream stream({.threads = 1});
+  ht_vae_plan_desc desc{.spill = HT_SPILL_TO_FILE};
+  desc.memory_bytes = 2 * vae.least_memory(desc, stream);
+  const ht_vae_plan_info free = describe(vae.plan(desc, stream));
+  desc.spill_bytes = free.spill_bytes * 3 / 4;
+  EXPECT_LT(describe(vae.plan(desc, stream)).multiply_adds, 1.2 * free.multiply_adds);
+}
+
 TEST(VaeVideo, TakesNoMoreMemoryAsItGrows) {
   const Stream stream;
   for (const bool encodes : {false, true}) {

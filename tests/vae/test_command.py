@@ -81,6 +81,7 @@ def test_pictures_and_folders_of_frames(models, tmp_path):
     assert "has 5 pictures" in run("decode", folder, source, tmp_path / "one.png", status=1)
     run("decode", folder, source, f"{tmp_path}/frames/")
     run("decode", folder, saved(source, latents=z[:, :1]), tmp_path / "one.PNG")
+    assert "holds more from before" in run("decode", folder, source, tmp_path / "frames", status=1)
     files = [*sorted((tmp_path / "frames").iterdir()), tmp_path / "one.PNG"]
     for file, frame in zip(files, [*range(5), 0], strict=True):
         assert np.abs(np.array(Image.open(file)) - levels_of(wanted[:, frame])).max() <= 1

@@ -18,6 +18,12 @@ bool has_extension(const fs::path& path, const std::string& wanted) {
 int64_t frames_in(const Shape& shape) { return shape.size() == 5 ? shape[2] : 1; }
 int64_t height_of(const Shape& shape) { return shape[shape.size() - 2]; }
 
+std::string frame_name(int64_t index) {
+  char name[32];
+  std::snprintf(name, sizeof name, "%05lld.png", static_cast<long long>(index));
+  return name;
+}
+
 MappedArray read_picture(const fs::path& path, const ht_vae_info& vae, const fs::path& scratch) {
   if (!fits_png(vae.input_channels))
     fail("the model takes ", vae.input_channels,
@@ -107,7 +113,11 @@ fs::path VaeOutput::folder() const {
 }
 
 void VaeOutput::require_room_for(const Shape& result) const {
-  if (const int64_t count = result[0] * frames_in(result); kind_ == Kind::picture && count > 1)
+  const int64_t count = result[0] * frames_in(result);
+  if (kind_ == Kind::pictures && fs::exists(path_ / frame_name(count)))
+    fail<SharedError>("the result has ", count, " pictures, but ", path_,
+                      " holds more from before; empty it, or choose another");
+  if (kind_ == Kind::picture && count > 1)
     fail<SharedError>(
         "the result has ", count,
         " pictures, but OUT is one PNG; end it in .safetensors, or in / for a folder of them");
@@ -130,9 +140,7 @@ void VaeOutput::write(const MappedArray& result) const {
     return;
   }
   for (int64_t index = 0; index < shape[0] * frames; ++index) {
-    char name[32];
-    std::snprintf(name, sizeof name, "%05lld.png", static_cast<long long>(index));
-    write_png(kind_ == Kind::picture ? path_ : path_ / name,
+    write_png(kind_ == Kind::picture ? path_ : path_ / frame_name(index),
               sample(index / frames) + index % frames * plane,
               {channels_, height_of(shape), shape.back()}, frames * plane);
   }

@@ -21,7 +21,8 @@ struct Bindings {
   End x, y, dy, dx;
   std::vector<View> weights, gradients;  // in the listed shapes
   std::vector<View> vectors;             // fp32 copies of the small weights
-  View input_sums, output_sums;          // by channel: what is not finite shows in them
+  View samples;                  // room for a few values of each input, for ranks to compare
+  View input_sums, output_sums;  // by channel: what is not finite shows in them
 };
 
 class Workbench {

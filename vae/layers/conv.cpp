@@ -42,6 +42,9 @@ struct Filters {
   View laid_out(Task& task) const {
     const View from = stacked(task.bindings().weights[weight]);
     const View to = task.scratch(in.dtype, from.dims());
+    // The CPU's kernels pack any layout. A rehearsal has PyTorch's, which takes the most workspace.
+    if (!task.stream().is_gpu() && from.shape[3] == 1 && from.dtype == in.dtype)
+      return from.squeezed(3);
     task.copy(from, to);
     return View::dense(to.data, to.dtype, shape.dims());
   }

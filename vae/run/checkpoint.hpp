@@ -16,8 +16,14 @@ class Checkpoints {
               Stream& stream);
 
   void pass(double done, bool checks_values) const;
+  void require_same_inputs() const;
+  void require_same_output_gradient() const;
 
  private:
+  void require_same(const char* what, std::span<const View> tensors, bool are_on_host,
+                    double tolerance, const char* advice) const;
+  std::string name_of_rank(int64_t rank) const;
+
   const Program& program_;
   const ht_vae_args& args_;
   const Bindings& bindings_;

@@ -1,5 +1,7 @@
 #include "vae/run/program.hpp"
 
+#include "vae/run/sketch.hpp"
+
 namespace ht::vae {
 namespace {
 
@@ -42,7 +44,7 @@ Program::Program(std::shared_ptr<const Model> of, const ht_vae_plan_desc& desc, 
   Bindings rehearsal;
   head_bytes_ = lay_out_head(nowhere(), rehearsal);
   for (const WeightSpec& spec : model->weights())
-    rehearsal.weights.push_back(View::dense(nowhere(), DType::f32, spec.shape));
+    rehearsal.weights.push_back(View::dense(nowhere(), pass.input.dtype, spec.shape));
   rehearsal.gradients = rehearsal.weights;
   wishes.fixed_bytes = head_bytes_ + Council::memory_bytes(wishes.mesh.size, stream);
   const Council council(group, stream, allocator(stream.device()), "the plan for " + matter);
@@ -75,6 +77,7 @@ int64_t Program::lay_out_head(std::byte* block, Bindings& bindings) const {
   for (const WeightSpec& spec : model->weights())
     bindings.vectors.push_back(
         spec.is_vector && spec.encodes == pass.encodes ? floats(spec.elements()) : View{});
+  if (group) bindings.samples = floats(kSampledValues);
   return round_up(static_cast<int64_t>(layout.bytes()), kTileAlignment);
 }
 

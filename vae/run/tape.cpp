@@ -38,6 +38,7 @@ class Runner {
 
   // Each reports its progress within a part of the whole call's.
   void forward(double share) {
+    checkpoints_.require_same_inputs();
     map(Formula::fill, {}, bindings_.input_sums);
     map(Formula::fill, {}, bindings_.output_sums);
     for (size_t index = 0; index < bindings_.vectors.size(); ++index)
@@ -47,6 +48,7 @@ class Runner {
   }
 
   void backward(double start) {
+    checkpoints_.require_same_output_gradient();
     for (const View& gradient : bindings_.gradients)
       if (gradient) map(Formula::fill, {}, gradient);
     run_until(schedule_.steps.all.size(), start, 1 - start, false);

@@ -48,7 +48,8 @@ class Planner {
     const Figures least = try_the_leanest(std::ranges::max(meshes, {}, &Mesh::spatial));
     if (best_) return std::move(best_->schedule);
     fail(HT_OUT_OF_MEMORY, "the memory limit is ", amount(wishes_.memory_bytes),
-         ", but this size needs ", amount(least.memory), "; raise the limit",
+         ", but this size needs ", amount(least.memory),
+         pass_.graph.has_backward() ? " with its backward" : "", "; raise the limit",
          least.spill > 0           ? ""
          : wishes_.spill_bytes > 0 ? ", allow more spilling"
                                    : ", allow spilling",
@@ -168,13 +169,18 @@ class Planner {
   int64_t try_recomputing(const Recomputer& recomputer, const Tiling& tiling, int64_t chunk,
                           Spilling spilling, Figures figures) {
     constexpr int kTries = 4;
-    const bool may_spill = spilling != Spilling::none && figures.spill <= wishes_.spill_bytes;
-    const double price = may_spill ? 2 / machine_.spilled_bytes : HUGE_VAL;
+    // Where too much would be spilled, only that excess has to go, and at any price.
+    const bool spills_too_much = figures.spill > wishes_.spill_bytes;
+    const double price =
+        spilling == Spilling::none || spills_too_much ? HUGE_VAL : 2 / machine_.spilled_bytes;
+    const auto excess = [&] {
+      return spills_too_much ? figures.spill - wishes_.spill_bytes
+                             : figures.unspilled_memory - wishes_.memory_bytes;
+    };
     double held = recomputer.held(recomputer.none());
     int64_t least = figures.unspilled_memory;
-    for (int tries = 0; tries < kTries && least > wishes_.memory_bytes; ++tries) {
-      const double budget =
-          held - static_cast<double>(figures.unspilled_memory - wishes_.memory_bytes);
+    for (int tries = 0; tries < kTries && excess() > 0; ++tries) {
+      const double budget = held - static_cast<double>(excess());
       const Recomputer::Marks marks = recomputer.choose(std::max(budget, 0.0), price);
       const double before = std::exchange(held, recomputer.held(marks));
       if (held >= before) break;
@@ -189,22 +195,23 @@ class Planner {
   Figures try_the_leanest(const Mesh& mesh) {
     const Tiling tiling = tilings(mesh).back();
     Figures least{INT64_MAX};
-    const auto improves = [&](Graph graph, int64_t chunk, Spilling spilling) {
-      const Figures figures = weigh(std::move(graph), tiling, chunk, spilling);
+    const auto improves = [&](const Graph& graph, int64_t chunk, Spilling spilling) {
+      if (spilling == Spilling::all && wishes_.spill_bytes == 0) return false;
+      const Figures figures = weigh(graph, tiling, chunk, spilling);
       const bool is_better = figures.spill <= wishes_.spill_bytes && figures.memory < least.memory;
       if (is_better) least = figures;
       return is_better;
     };
-    if (wishes_.spill_bytes > 0 && improves(pass_.graph, chunks().front(), Spilling::all))
-      return least;
     int64_t chunk = chunks().front();
+    if (improves(pass_.graph, chunk, Spilling::all)) return least;
     for (const int64_t each : chunks())
       if (improves(pass_.graph, each, Spilling::none)) chunk = each;
     const Recomputer recomputer(pass_.graph, mesh, machine_);
     const double divisor = is_costly(tiling) ? 8 : 2;
     for (double held = recomputer.held(recomputer.none()); held > 0;) {
       const Recomputer::Marks marks = recomputer.choose(held / divisor, HUGE_VAL);
-      if (!improves(recomputer.rewrite(marks), chunk, Spilling::none)) break;
+      const Graph graph = recomputer.rewrite(marks);
+      if (improves(graph, chunk, Spilling::all) || !improves(graph, chunk, Spilling::none)) break;
       held = std::min(held / divisor, recomputer.held(marks));
     }
     return least;

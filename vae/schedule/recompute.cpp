@@ -71,6 +71,8 @@ class Recomputer::Trace {
     std::vector<Value> inputs;
     for (const Value input : node.inputs)
       if (const int index = need(input); rewritten_ != nullptr) inputs.push_back(index);
+    // An effect that is a target has just been set off by its anchor.
+    if (node.role == Role::effect && latest_[value] >= 0) return latest_[value];
     if (rewritten_ != nullptr)
       rewritten_->nodes.push_back({node.role, node.extent, std::move(inputs), node.op, value});
     const int index = static_cast<int>(instances_.size()), earlier = latest_[value];

@@ -2,6 +2,7 @@
 
 import ctypes
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -72,6 +73,7 @@ class Engine:
         self.model, self.settings = model, settings
         self.names = {encodes: model.names(encodes) for encodes in (False, True)}
         self._plans = lru_cache(MOST_PLANS)(self._make_plan)
+        self._turn, self._is_running = threading.RLock(), False
         self._holders: weakref.WeakSet[Pass] = weakref.WeakSet()
 
     def plan(self, problem: Problem) -> _vae.Plan:
@@ -136,13 +138,35 @@ class Engine:
         )
         return int(4 * (output + gradients + elements * problem.input_gradient))
 
-    def make_room_for(self, user: "Pass") -> None:
+    @contextmanager
+    def turn_for(self, user: "Pass") -> Iterator[None]:
         """Under a limit, one pass at a time holds memory. The others will run forward again."""
-        if self.settings.memory > 0:
-            for holder in self._holders:
-                if holder is not user:
-                    holder.drop_tape()
-            self._holders = weakref.WeakSet([user])
+        with self._turn:
+            if self._is_running:
+                raise _abi.InvalidArgument(
+                    "progress calls the VAE that it reports on; use another VAE there"
+                )
+            if self.settings.memory > 0:
+                for holder in self._holders:
+                    if holder is not user:
+                        holder.drop_tape()
+                self._holders = weakref.WeakSet([user])
+            self._is_running = True
+            try:
+                yield
+            except _abi.Error as error:
+                # Weights require gradients by default, so many who get this never meant to train.
+                if (
+                    user.has_backward
+                    and not user.has_run
+                    and (isinstance(error, _abi.OutOfMemory) or "scratch file" in str(error))
+                ):
+                    raise type(error)(
+                        f"{error}; if no gradient is needed, call it under torch.no_grad()"
+                    ) from None
+                raise
+            finally:
+                self._is_running = False
 
     @contextmanager
     def scratch_file(self, plan: _vae.Plan, stream: Stream) -> Iterator[int]:
@@ -166,8 +190,7 @@ class Pass:
 
     def __init__(self, engine: Engine, problem: Problem, result_dtype: torch.dtype) -> None:
         self.engine, self.problem, self.result_dtype = engine, problem, result_dtype
-        engine.make_room_for(self)
-        self._plan = engine.plan(problem)
+        self.has_backward, self.has_run = problem.input_gradient or any(problem.trained), False
         self._tape: _vae.Tape | None = None
 
     def drop_tape(self) -> None:
@@ -176,6 +199,7 @@ class Pass:
         self._tape = None
 
     def forward(self, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        self._plan = self.engine.plan(self.problem)
         y = torch.empty(self._plan.output_shape, dtype=self.result_dtype, device=x.device)
 
         def run(stream: Stream, **fields: Any) -> None:
@@ -183,12 +207,12 @@ class Pass:
             self._tape = self.engine.until_leaving(tape)
 
         self._submit(run, {"x": x, "y": y}, {"weights": weights})
-        if not (self.problem.input_gradient or any(self.problem.trained)):
+        self.has_run = True
+        if not self.has_backward:
             self.drop_tape()
         return y
 
     def backward(self, dy: Tensor, x: Tensor, weights: Sequence[Tensor]) -> list[Tensor | None]:
-        self.engine.make_room_for(self)
         # Autograd's thread may have another stream, and the caller may have changed the threads.
         if (plan := self.engine.plan(self.problem)) is not self._plan:
             self.drop_tape()
@@ -245,11 +269,15 @@ class Differentiable(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, call: Pass, x: Tensor, *weights: Tensor) -> Tensor:
         ctx.call = call
         ctx.save_for_backward(x, *weights)
-        return call.forward(x, weights)
+        with call.engine.turn_for(call):
+            return call.forward(x, weights)
 
     @staticmethod
     @once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
         beside_the_device = dy.device != weights[0].device
-        return None, *ctx.call.backward(dy.contiguous() if beside_the_device else dy, x, weights)
+        with ctx.call.engine.turn_for(ctx.call):
+            return None, *ctx.call.backward(
+                dy.contiguous() if beside_the_device else dy, x, weights
+            )

@@ -1,6 +1,8 @@
 """`ht.tile`: takes over the two methods that a diffusers VAE's encode and decode call."""
 
+import numbers
 import os
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -38,12 +40,16 @@ class _Tiling:
     callback behind, which changes no result."""
 
     def __init__(self, vae: Any, settings: Settings) -> None:
-        self.vae, self.settings = vae, settings
+        # Weakly, so that `del vae` frees its weights at once.
+        self._vae, self.settings = weakref.ref(vae), settings
         self._engine: Engine | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        alone = replace(self.settings, group=None, spatial=0, progress=None)
-        return {"vae": self.vae, "settings": alone, "_engine": None}
+    @property
+    def vae(self) -> Any:
+        return self._vae()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Tiling, (self.vae, replace(self.settings, group=None, spatial=0, progress=None))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Tiling":
         return _Tiling(memo.get(id(self.vae), self.vae), self.settings)
@@ -112,9 +118,13 @@ def _usual_dtype(weight: Tensor) -> torch.dtype:
 def _count(name: str, value: object, instead: object = None) -> int:
     if value == instead:
         return 0
-    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value < 2**31:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Integral)
+        or not 1 <= int(value) < 2**31
+    ):
         raise InvalidArgument(f"{name} is {value!r}, but must be 1 or more, or {instead!r}")
-    return value
+    return int(value)
 
 
 def _size(name: str, value: int | str | None) -> int:
@@ -195,14 +205,20 @@ def untile(vae: Vae) -> Vae:
 
 
 def schedule(
-    vae: nn.Module, shape: Sequence[int], *, encode: bool = False, backward: bool = False
+    vae: nn.Module,
+    shape: Sequence[int],
+    *,
+    encode: bool = False,
+    backward: bool = False,
+    input_gradient: bool = True,
 ) -> Schedule:
     """Plans a tiled VAE's decode, or encode, of an input of this shape, and runs nothing. With
-    `backward`, for the gradients of the input and of the weights that require them."""
+    `backward`, for the gradients of the weights that require them, and of the input unless
+    `input_gradient` is False. All ranks of a group must call it."""
     if (tiling := _tiling_of(vae)) is None:
         raise InvalidArgument("vae is not tiled; call ht.tile on it first")
     with torch.set_grad_enabled(backward):
-        problem = tiling.problem(encode, shape, tiling.weights(encode), backward)
+        problem = tiling.problem(encode, shape, tiling.weights(encode), input_gradient)
     info = tiling.engine.plan(problem).info
     return Schedule(
         info.memory_bytes,
