@@ -43,7 +43,7 @@ LIMITED: dict[str, tuple[int, bool, list[Figures]]] = {
 def run(build: Path, ranks: int = 1, **job: Any) -> Figures:
     """Rank 0's figures. Only diffusers keeps its freed memory, which makes it faster."""
     common = {key: value for key, value in os.environ.items() if key not in KEEP_FREED_MEMORY}
-    common |= with_package(build) | ({} if "tile" in job else KEEP_FREED_MEMORY)
+    common |= with_package(build) | ({} if "tile" in job or ranks > 1 else KEEP_FREED_MEMORY)
     common |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
     common["HALOTILE_TOKEN"] = secrets.token_hex(8)
     command = [sys.executable, "-m", "bench.vae_worker", json.dumps(job)]
@@ -109,19 +109,16 @@ def under_limits(build: Path, pattern: str) -> None:
 
 
 def over_ranks(build: Path) -> None:
-    """In turns, since a shared machine's speed drifts."""
-    print_header("Ranks with a core each", "One, s", "Two, s", "Speed-up")
-    job: Figures = {
-        "name": "kl_vae",
-        "shape": [1, 4, 64, 64],
-        "tile": {},
-        "pinned": True,
-        "runs": 3,
+    print_header("KL decode, 512 x 512, a core a rank", "Seconds", "Work a second")
+    found = run(build, 2, name="kl_vae", shape=[1, 4, 64, 64], runs=9)
+    ways = {
+        "One rank": ("alone", 1),
+        "Two ranks": ("shared", 1),
+        "Two processes, a picture each": ("apart", 2),
     }
-    turns = [[run(build, ranks, **job)["seconds"] for ranks in (1, 2)] for _ in range(3)]
-    one, two = ([each for turn in turns for each in turn[index]] for index in (0, 1))
-    gain = statistics.median(one) / statistics.median(two)
-    print_row("KL decode, 512 x 512", spread(one), spread(two), f"{gain:.2f}x")
+    for title, (way, pictures) in ways.items():
+        gain = pictures * statistics.median(found["alone"]) / statistics.median(found[way])
+        print_row(title, spread(found[way]), f"{gain:.2f}x")
 
 
 def compare_on_cpu(build: Path, pattern: str) -> None:

@@ -40,13 +40,9 @@ def measure(
     tile: dict[str, Any] | None = None,
     channels_last: bool = False,
     backward: bool = False,
-    pinned: bool = False,
     runs: int = 1,
 ) -> dict[str, Any]:
-    """Without `tile` it is diffusers' own. If `pinned`, each rank has one core."""
-    if pinned:
-        os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[int(os.environ["RANK"])]])
-        torch.set_num_threads(1)
+    """Without `tile` it is diffusers' own."""
     torch.manual_seed(0)
     group, dtype = ht.init(device=device), torch.float32 if device == "cpu" else torch.bfloat16
     vae = getattr(diffusers, CONFIGS[name]["_class_name"]).from_config(CONFIGS[name])
@@ -61,7 +57,7 @@ def measure(
             )
     encodes, figures = shape[1] == 3, {}
     if tile is not None:
-        ht.tile(vae, group=group, **tile)
+        ht.tile(vae, **tile)
 
     def run(given: torch.Tensor) -> None:
         with torch.set_grad_enabled(backward):
@@ -75,7 +71,6 @@ def measure(
     forget_the_peak(group.device)
     before, seconds = memory_mark(group.device, "VmRSS"), []
     for _ in range(runs):
-        group.barrier()
         start = time.perf_counter()
         run(x)
         peak = memory_mark(group.device, "VmHWM") - before
@@ -85,5 +80,26 @@ def measure(
     return figures | {"seconds": seconds, "peak": peak}
 
 
+def share(name: str, shape: list[int], runs: int) -> dict[str, list[float]]:
+    """Each rank has a core. The three ways take turns, since a shared machine's speed drifts."""
+    os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[int(os.environ["RANK"])]])
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    torch.manual_seed(0)
+    group, z = ht.init(device="cpu"), torch.randn(shape)
+    vae = getattr(diffusers, CONFIGS[name]["_class_name"]).from_config(CONFIGS[name])
+    seconds: dict[str, list[float]] = {"alone": [], "apart": [], "shared": []}
+    for way in [*seconds] * runs:
+        ht.tile(vae, group=group if way == "shared" else None)
+        group.barrier()
+        start = time.perf_counter()
+        if way != "alone" or group.rank == 0:
+            vae.decode(z)
+        group.barrier()
+        seconds[way].append(time.perf_counter() - start)
+    return seconds
+
+
 if __name__ == "__main__":
-    print(json.dumps(measure(**json.loads(sys.argv[1]))))
+    job = json.loads(sys.argv[1])
+    print(json.dumps(share(**job) if int(os.environ["WORLD_SIZE"]) > 1 else measure(**job)))

@@ -137,10 +137,10 @@ class Scribe {
                           .uses = {first, std::ssize(steps_.uses) - first}});
   }
 
-  // A checkpoint makes the host wait, so there are only as many as the work can hide.
+  // A checkpoint makes the host and all ranks wait, so there are only as many as the work can hide.
   void add_part(std::span<const Taken> turns, bool counts) {
     constexpr double kFewest = 4, kMost = 99;
-    const double least_work = mesh_.size * (ordering_.stream.is_gpu() ? 1e12 : 1e10);
+    const double least_work = mesh_.size * (ordering_.stream.is_gpu() ? 5e12 : 1e11);
     double total = 0, done = 0, reported = 0;
     for (const Taken& taken : turns) total += taken.work;
     const double interval = total / std::clamp(total / least_work, kFewest, kMost);
