@@ -23,7 +23,7 @@ class Scribe {
         mesh_(tiling.mesh()),
         bench_(graph, tiling, ordering.rehearsal, ordering.stream, nullptr, {nowhere(), 0}),
         own_tiles_(turns, -1),
-        travels_(turns) {}
+        deadlines_(turns, kNever) {}
 
   void take(Turn turn, Value value, const std::vector<Turns::Share>& shares) {
     const Node& node = graph_[value];
@@ -57,6 +57,8 @@ class Scribe {
   }
 
  private:
+  static constexpr size_t kNever = SIZE_MAX;
+
   struct Taken {
     Turn turn;
     Value value;
@@ -69,9 +71,11 @@ class Scribe {
     return static_cast<int32_t>(steps_.tiles.size() - 1);
   }
 
+  void send_by_now(Turn turn) { deadlines_[turn] = std::min(deadlines_[turn], taken_.size()); }
+
   int32_t tile_for(const Turns::Read& read) {
     if (read.owner == mesh_.rank) return own_tiles_[read.turn];
-    travels_[read.turn] = true;
+    send_by_now(read.turn);
     const auto [entry, is_new] = received_.try_emplace({read.turn, read.owner});
     if (is_new) entry->second = add_tile(read.value, read.band);
     Range& rows = steps_.tiles[entry->second].band.rows;
@@ -81,7 +85,7 @@ class Scribe {
 
   void serve(int worker, const Turns::Share& share) {
     for (const Turns::Read& read : share.reads) {
-      if (read.owner != worker) travels_[read.turn] = true;
+      if (read.owner != worker) send_by_now(read.turn);
       if (read.owner != mesh_.rank) continue;
       Range& rows = sent_[{read.turn, worker}];
       rows = hull(rows, read.band.rows);
@@ -122,19 +126,35 @@ class Scribe {
                bench_.compute(value, share.sample, share.band, y, imagine);
   }
 
-  void add_exchange(const Taken& taken) {
+  // Each exchange makes the ranks wait for the slowest, so rows go together and as late as they
+  // can. Only a few whole bands may wait, since they hold memory; statistics are too small to
+  // count.
+  bool must_exchange_before(size_t next) const {
+    constexpr int kMostBands = 2;
+    constexpr size_t kMostTurns = 64;
+    const auto is_due = [&](const Taken* each) { return deadlines_[each->turn] <= next; };
+    const auto is_band = [&](const Taken* each) { return graph_[each->value].extent.columns > 1; };
+    return unsent_.size() >= kMostTurns || std::ranges::any_of(unsent_, is_due) ||
+           std::ranges::count_if(unsent_, is_band) >= kMostBands;
+  }
+
+  void add_exchange() {
+    if (unsent_.empty()) return;
     const int64_t first = std::ssize(steps_.uses);
-    const auto of_turn = [&](const auto& map) {
-      return std::ranges::subrange(map.lower_bound({taken.turn, 0}),
-                                   map.lower_bound({taken.turn + 1, 0}));
-    };
-    for (const auto& [key, rows] : of_turn(sent_))
-      steps_.uses.push_back({own_tiles_[taken.turn], false, key.second, rows});
-    for (const auto& [key, tile] : of_turn(received_))
-      steps_.uses.push_back({tile, true, key.second, steps_.tiles[tile].band.rows});
+    for (const Taken* taken : unsent_) {
+      const auto of_turn = [&](const auto& map) {
+        return std::ranges::subrange(map.lower_bound({taken->turn, 0}),
+                                     map.lower_bound({taken->turn + 1, 0}));
+      };
+      for (const auto& [key, rows] : of_turn(sent_))
+        steps_.uses.push_back({own_tiles_[taken->turn], false, key.second, rows});
+      for (const auto& [key, tile] : of_turn(received_))
+        steps_.uses.push_back({tile, true, key.second, steps_.tiles[tile].band.rows});
+    }
     steps_.all.push_back({.kind = Step::Kind::exchange,
-                          .value = taken.value,
+                          .value = unsent_.back()->value,
                           .uses = {first, std::ssize(steps_.uses) - first}});
+    unsent_.clear();
   }
 
   // A checkpoint makes the host and all ranks wait, so there are only as many as the work can hide.
@@ -145,13 +165,15 @@ class Scribe {
     for (const Taken& taken : turns) total += taken.work;
     const double interval = total / std::clamp(total / least_work, kFewest, kMost);
     for (const Taken& taken : turns) {
+      if (must_exchange_before(&taken - taken_.data())) add_exchange();
       while (written_ < taken.steps_end) steps_.all.push_back(computed_[written_++]);
-      if (travels_[taken.turn]) add_exchange(taken);
+      if (deadlines_[taken.turn] != kNever) unsent_.push_back(&taken);
       done += taken.work;
       if (!counts || done - reported < interval || &taken == &turns.back()) continue;
       steps_.all.push_back({.kind = Step::Kind::checkpoint, .done = done / total});
       reported = done;
     }
+    add_exchange();
     steps_.all.push_back({.kind = Step::Kind::checkpoint, .done = counts ? 1.0 : 0.0});
   }
 
@@ -165,7 +187,9 @@ class Scribe {
   std::vector<size_t> part_ends_;
   size_t written_ = 0;
   std::vector<int32_t> own_tiles_;
-  std::vector<bool> travels_;  // between any two ranks
+  // By turn: the first among those taken that reads it on another rank than its own.
+  std::vector<size_t> deadlines_;
+  std::vector<const Taken*> unsent_;
   // By turn and peer.
   std::map<std::pair<Turn, int>, Range> sent_;
   std::map<std::pair<Turn, int>, int32_t> received_;
