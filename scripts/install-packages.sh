@@ -16,7 +16,7 @@ for group in "$@"; do
   case $group in
     --report) report_only=true ;;
     build) wanted+=(g++ cmake ninja-build libcli11-dev libyaml-cpp-dev nlohmann-json3-dev
-                    libpng-dev zlib1g-dev) ;;
+                    libpng-dev zlib1g-dev libjpeg-dev libwebp-dev) ;;
     demo) wanted+=(dataset-fashion-mnist) ;;
     test) wanted+=(libgtest-dev libgmock-dev pkg-config python3-venv ca-certificates
                    libgloo-dev iproute2) ;;

@@ -5,6 +5,8 @@ find_package(nlohmann_json REQUIRED)
 find_package(yaml-cpp REQUIRED)
 find_package(PNG REQUIRED)
 find_package(ZLIB REQUIRED)
+find_package(JPEG REQUIRED)
+find_library(WEBP_DEMUX webpdemux REQUIRED)
 if(NOT TARGET yaml-cpp::yaml-cpp)  # its name before 0.8
   add_library(yaml-cpp::yaml-cpp ALIAS yaml-cpp)
 endif()
@@ -16,4 +18,6 @@ target_include_directories(halotile_program PRIVATE ${PROJECT_SOURCE_DIR})
 # The time goes in the library, so this code is built for a short wait instead.
 target_compile_options(halotile_program PRIVATE -O1)
 target_link_libraries(halotile_program PRIVATE
-  halotile CLI11::CLI11 nlohmann_json::nlohmann_json yaml-cpp::yaml-cpp PNG::PNG ZLIB::ZLIB)
+  halotile CLI11::CLI11 nlohmann_json::nlohmann_json yaml-cpp::yaml-cpp PNG::PNG ZLIB::ZLIB
+  JPEG::JPEG ${WEBP_DEMUX} Threads::Threads)
+set_source_files_properties(data/resize.cpp files/png.cpp PROPERTIES COMPILE_OPTIONS -O3)

@@ -99,6 +99,20 @@ void add_plan_options(CLI::App& command, train::PlanOptions& options) {
   command.footer("For a model that is trained from PyTorch, run python -m halotile.plan.");
 }
 
+void add_data_options(CLI::App& command, train::DataOptions& options) {
+  command
+      .add_option("PATH", options.path,
+                  "A folder of pictures or of tar files, a tar file or an IDX file")
+      ->required();
+  CLI::Option* size =
+      command.add_option("--size", options.size, "Scale and crop each to a square of this side")
+          ->transform(without_leading_zeros)
+          ->check(CLI::Range(1, 16384));
+  command.add_flag("--buckets", options.buckets, "To the nearest shape of that area instead")
+      ->needs(size);
+  command.add_option("--dump", options.dump, "A folder to write each into, as a PNG");
+}
+
 void add_vae_options(CLI::App& command, train::VaeOptions& options, bool encodes) {
   const char* pixels = "A .png, or a .safetensors file with the tensor pixels, in -1..1";
   const char* latents = "A .safetensors file with the tensor latents, unscaled";
@@ -166,6 +180,11 @@ int run(int argc, char** argv) {
   CLI::App* planning = app.add_subcommand("plan", "Work out what fits in memory, before training");
   add_plan_options(*planning, plan_options);
 
+  train::DataOptions data_options;
+  CLI::App* data =
+      app.add_subcommand("data", "List what the trainer would read, a JSON line a sample");
+  add_data_options(*data, data_options);
+
   train::VaeOptions vae_options;
   CLI::App* vae =
       app.add_subcommand("vae", "Encode or decode exactly, at any size, in bounded memory");
@@ -186,6 +205,7 @@ int run(int argc, char** argv) {
   if (sampling->parsed()) return train::sample_command(options);
   if (tuning->parsed()) return train::tune_command(tune_options);
   if (planning->parsed()) return train::plan_command(plan_options);
+  if (data->parsed()) return train::data_command(data_options);
   if (vae->parsed()) return train::vae_command(vae_options);
   if (doctor->parsed()) return train::doctor_command();
   train::print_line(app.help());

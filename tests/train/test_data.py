@@ -83,7 +83,7 @@ def test_missing_and_ambiguous_files(work, copy):
     assert "no labels beside it" in work.refusal()
     shutil.copy(copy / IMAGES, copy / f"other-{IMAGES}")
     assert "several sets" in work.refusal()
-    assert "no file named like" in work.refusal(data=work.folder)
+    assert "no file named like" in work.refusal(data=work.out / "checkpoints")
 
 
 def traced(work, name):

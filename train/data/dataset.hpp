@@ -1,32 +1,51 @@
-// Pictures of one size with optional class labels, held in memory.
+// Pictures with optional captions and labels. Those in files are decoded when they are asked for.
 #pragma once
 
-#include <optional>
-#include <vector>
-
-#include "train/base/shape.hpp"
-#include "train/files/file.hpp"
+#include "train/data/idx_set.hpp"
+#include "train/data/listing.hpp"
 
 namespace train {
 
-struct Dataset {
-  fs::path source;
-  Shape shape;  // [N,H,W,C]
-  std::vector<uint8_t> pixels;
-  std::vector<uint8_t> labels;  // empty if they were not asked for
+class Dataset {
+ public:
+  enum class Labels { unwanted, if_any, required };
+  struct Options {
+    Labels labels = Labels::unwanted;
+    bool skips_bad_files = true;
+    fs::path ignored;  // a folder of our own output
+  };
 
-  int64_t size() const { return shape[0]; }
-  int64_t picture_elements() const { return shape[1] * shape[2] * shape[3]; }
-  // Changes if any pixel or label does.
-  std::string fingerprint() const;
+  // `data` is a folder of pictures or of tar files, one tar file, or an IDX file or its folder.
+  // Every picture is read once now, so that none can fail later.
+  static Dataset open(const fs::path& data, const Options& options);
+  // What lies beside it for testing, with the same classes.
+  std::optional<Dataset> held_out(const Options& options) const;
+
+  const fs::path& source() const { return source_; }
+  int64_t size() const { return idx_ ? idx_->shape[0] : std::ssize(samples_); }
+  // [H,W,C], if all are stored alike and are to be used as they are.
+  std::optional<Shape> fixed_shape() const;
+  const std::vector<int64_t>& labels() const { return labels_; }        // one each, or none
+  const std::vector<std::string>& classes() const { return classes_; }  // if labels have names
+  // Changes if any picture, caption or label does.
+  const std::string& fingerprint() const { return fingerprint_; }
+
+  Sample sample(int64_t index) const;
+  Size size_of(int64_t index) const;
+  Picture picture(int64_t index) const;
+
+ private:
+  static Dataset of_idx(const fs::path& pictures, Labels labels);
+  static Dataset of_files(const fs::path& path, const Options& options, const Dataset* training);
+  void check_pictures(Listing listing, const Options& options);
+  void number_labels(Labels wanted, const Dataset* training);
+
+  fs::path source_;
+  std::optional<IdxSet> idx_;
+  std::vector<Sample> samples_;
+  std::vector<int64_t> labels_;
+  std::vector<std::string> classes_;
+  std::string fingerprint_;
 };
-
-// `data` is an IDX file of pictures, or a folder with one whose name has "train" and "images".
-fs::path find_training_pictures(const fs::path& data);
-// The file beside it with "t10k" or "test" in place of "train".
-std::optional<fs::path> find_held_out_pictures(const fs::path& training);
-
-// Labels come from the file beside it with "labels" in place of "images".
-Dataset load_dataset(const fs::path& pictures, bool with_labels);
 
 }  // namespace train

@@ -2,9 +2,10 @@
 // example's number in the run, so it is the same on any rank and after any restart.
 #pragma once
 
-#include <vector>
+#include <map>
 
-#include "train/data/dataset.hpp"
+#include "train/data/order.hpp"
+#include "train/data/workers.hpp"
 
 namespace train {
 
@@ -17,31 +18,49 @@ struct Examples {
   std::vector<int64_t> numbers;
 };
 
-// Runs through the data in a new order each epoch. A batch may span two epochs, so none is short.
+// How pictures are fitted to a model.
+struct Framing {
+  Buckets buckets;
+  int64_t channels;
+  bool crops_at_random = false, flips = false;
+};
+
 class TrainingExamples {
  public:
   struct Options {
     uint64_t seed;
-    int64_t timesteps;
+    int64_t batch, timesteps;
     double label_dropout;
     int64_t no_class_label;
+    int ranks;  // that share this host's processors
   };
-  TrainingExamples(const Dataset& dataset, Options options)
-      : dataset_(dataset), options_(options) {}
+  TrainingExamples(const Dataset& dataset, const Framing& framing, Options options);
 
+  // Starts to decode them on other threads. They wait in memory until they are taken.
+  void prepare(Span numbers);
+  // The numbers must lie in one batch.
   Examples take(Span numbers);
+  Shape shape_of(Span numbers);
 
  private:
-  int64_t picture_for(int64_t number);
+  struct Prepared {
+    int64_t picture;
+    std::future<std::vector<float>> pixels;
+  };
+
+  std::vector<float> pixels_of(int64_t picture, int64_t number) const;
 
   const Dataset& dataset_;
+  const Framing& framing_;
   Options options_;
-  int64_t epoch_ = -1;
-  std::vector<int64_t> order_;
+  Order order_;
+  std::map<int64_t, Prepared> prepared_;  // by number
+  Workers workers_;
 };
 
-// Some of the first `total` pictures, with their own labels, fixed noise, and timesteps spread
-// evenly over the schedule: the same test for every run.
-Examples held_out_examples(const Dataset& dataset, Span pictures, int64_t total, int64_t timesteps);
+// Some of the first `total` pictures, at their centres, with their own labels, fixed noise, and
+// timesteps spread evenly over the schedule: the same test for every run.
+Examples held_out_examples(const Dataset& dataset, Span pictures, int64_t total, int64_t timesteps,
+                           Size size, int64_t channels);
 
 }  // namespace train

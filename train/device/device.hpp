@@ -34,6 +34,7 @@ class Device {
 
   int rank() const { return placement_.rank; }
   int ranks() const { return placement_.hardware.ranks; }
+  int ranks_on_this_host() const { return placement_.hardware.ranks_on_this_host(); }
   bool leads() const { return rank() == 0; }
   ht_device id() const { return placement_.hardware.device; }
   bool is_gpu() const { return placement_.hardware.is_gpu(); }

@@ -89,8 +89,7 @@ ht_stream_desc Hardware::stream_desc() const {
   auto desc =
       sized(ht_stream_desc{.device = device, .threads = threads, .isa = isa, .tf32 = tf32 ? 1 : 0});
   if (!is_gpu() && threads == 0)
-    desc.threads =
-        std::max(1, settled(desc).threads / (is_launched() ? launcher.local_size : ranks));
+    desc.threads = std::max(1, settled(desc).threads / ranks_on_this_host());
   return desc;
 }
 

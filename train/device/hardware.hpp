@@ -32,6 +32,7 @@ struct Hardware {
 
   bool is_gpu() const { return device.type == HT_DEVICE_CUDA; }
   bool is_launched() const { return launcher.size > 1; }
+  int ranks_on_this_host() const { return is_launched() ? launcher.local_size : ranks; }
   ht_stream_desc stream_desc() const;
 };
 

@@ -67,7 +67,8 @@ double held_out_loss(const UNet& unet, const Parameters& parameters, const Sched
   for (const Round& round : deal_rounds(count, microbatch, device)) {
     const NoisedExamples examples(
         device, schedule,
-        held_out_examples(dataset, round.samples, count, schedule.config().timesteps));
+        held_out_examples(dataset, round.samples, count, schedule.config().timesteps,
+                          {unet.config().width, unet.config().height}, unet.config().channels));
     if (const Tensor prediction = unet.predict(parameters, examples.inputs()))
       examples.score(prediction, losses.slice(0, round.samples));
     device.sync();  // bounds the staged uploads

@@ -7,6 +7,7 @@
 
 #include <cerrno>
 #include <cstring>
+#include <optional>
 #include <vector>
 
 #include "train/base/error.hpp"
@@ -23,20 +24,27 @@ void read_in_pieces(const fs::path& path, const Consume& consume) {
   if (std::ferror(file.get()) != 0) fail_on_file("read", path);
 }
 
-std::string from_utf16(std::string text, const fs::path& path) {
-  std::string result(2 * text.size(), '\0');
+std::optional<std::string> to_utf8(std::string text, const char* encoding) {
+  std::string result(3 * text.size(), '\0');
   char* in = text.data();
   char* out = result.data();
   size_t in_left = text.size();
   size_t out_left = result.size();
-  iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  iconv_t converter = iconv_open("UTF-8", encoding);
   if (reinterpret_cast<intptr_t>(converter) != -1) {
     iconv(converter, &in, &in_left, &out, &out_left);
     iconv_close(converter);
   }
-  if (in_left != 0) fail(path, " starts as UTF-16 but cannot be read as that; save it as UTF-8");
   result.resize(result.size() - out_left);
-  return result;
+  return in_left == 0 ? std::optional(std::move(result)) : std::nullopt;
+}
+
+bool starts_as_utf16(const std::string& text) {
+  return text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff");
+}
+
+std::string without_mark(std::string text) {
+  return text.starts_with("\xef\xbb\xbf") ? text.substr(3) : std::move(text);
 }
 
 }  // namespace
@@ -60,10 +68,23 @@ std::string read_text(const fs::path& path, int most_mib) {
       fail(path, " is larger than ", most_mib,
            " MiB, the limit for such a file; is it the right one?");
   });
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) text = from_utf16(text, path);
+  if (starts_as_utf16(text)) {
+    const auto converted = to_utf8(text, "UTF-16");
+    if (!converted) fail(path, " starts as UTF-16 but cannot be read as that; save it as UTF-8");
+    text = *converted;
+  }
   for (size_t i = 0; i < text.size(); ++i)
     if (text[i] == '\r' && text[i + 1] != '\n') text[i] = '\n';
-  return text.starts_with("\xef\xbb\xbf") ? text.substr(3) : text;
+  return without_mark(text);
+}
+
+std::string decode_typed_text(std::string bytes) {
+  std::optional<std::string> text = to_utf8(bytes, starts_as_utf16(bytes) ? "UTF-16" : "UTF-8");
+  if (!text && !starts_as_utf16(bytes))
+    text = to_utf8(without_mark(std::move(bytes)), "WINDOWS-1252");
+  if (!text || text->find('\0') != std::string::npos)
+    fail("is not text in UTF-8, marked UTF-16 or Windows-1252; save it as UTF-8");
+  return without_mark(*text);
 }
 
 void Checksum::add(std::span<const std::byte> data) {

@@ -24,6 +24,9 @@ File open_file(const fs::path& path, const char* mode);
 // Returns UTF-8 with no mark, in which every line ends in a line feed.
 std::string read_text(const fs::path& path, int most_mib = 1);
 
+// As UTF-8 with no mark. What has none and is not valid UTF-8 is taken for Windows-1252.
+std::string decode_typed_text(std::string bytes);
+
 struct Checksum {
   uint64_t bytes = 0;
   uint32_t crc32 = 0;

@@ -1,4 +1,4 @@
-// PNG files of any size, a row at a time. Values are in -1..1.
+// PNG files of any size, a row at a time.
 #pragma once
 
 #include <functional>
@@ -13,13 +13,21 @@ struct PictureSize {
   int64_t channels, height, width;
 };
 
-// Gives `place` the size, and fills the [C,H,W] array that it returns. Grey is repeated over
-// three channels, and transparency is blended over white. `channels` is 1, for grey files only,
-// or 3.
-void read_png(const fs::path& path, int64_t channels,
-              const std::function<float*(PictureSize)>& place);
+struct PngReader {
+  int64_t most_pixels;
+  // With 1 channel for a grey file, and otherwise 3.
+  std::function<void(PictureSize)> on_size;
+  // From the top. A row is RGB in 0..1, whatever the file, with transparency blended over white.
+  std::function<void(int64_t y, std::span<const float> row)> on_row;
 
-// Of 1 or 3 channels, whose planes lie `plane_stride` apart. Values are clamped.
+  // Returns the file's EXIF data, if it has any. Throws the reason why it cannot be read.
+  std::string read(std::FILE* file) const;
+};
+
+// Throws the reason, from a picture's header, why it is too large.
+void require_at_most(int64_t most_pixels, int64_t width, int64_t height);
+
+// Of 1 or 3 channels, whose planes lie `plane_stride` apart. Values are clamped to -1..1.
 void write_png(const fs::path& path, const float* pixels, PictureSize size, int64_t plane_stride);
 
 }  // namespace train

@@ -40,6 +40,13 @@ struct PlanOptions {
 };
 int plan_command(const PlanOptions& options);
 
+struct DataOptions {
+  std::string path, dump;
+  int64_t size = 0;  // 0 leaves each picture its own
+  bool buckets = false;
+};
+int data_command(const DataOptions& options);
+
 struct VaeOptions {
   bool encodes = false;
   std::string model, in, out;

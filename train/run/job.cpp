@@ -12,26 +12,36 @@ namespace {
 
 constexpr const char* kStartingWeights = "starting_weights";
 
+void fit_size(UNetConfig& unet, const Dataset& data) {
+  const std::optional<Shape> fixed = data.fixed_shape();
+  if (!fixed && unet.height == 0)
+    fail("the model has no sample_size, but the pictures in ", data.source(),
+         " need one to be scaled to; add it");
+  if (!fixed && !fits_png(unet.channels))
+    fail("the model's in_channels is ", unet.channels, ", but pictures have 3, or 1 as grey");
+  if (!fixed) return;
+  if (unet.height == 0) {
+    unet.height = (*fixed)[0];
+    unet.width = (*fixed)[1];
+  }
+  if (const Shape taken{unet.height, unet.width, unet.channels}; *fixed != taken)
+    fail(data.source(), " has pictures of ", shape_text(*fixed), " ([H,W,C]), but the model takes ",
+         shape_text(taken), "; change its sample_size, or its in_channels and out_channels");
+  if (unet.height % unet.size_multiple() != 0 || unet.width % unet.size_multiple() != 0)
+    fail(data.source(), " has pictures of ", unet.height, "x", unet.width, ", but a model of ",
+         unet.levels.size(), " blocks needs multiples of ", unet.size_multiple(),
+         "; use fewer blocks");
+}
+
 // Gives the model the data's size if it has none, and checks that the two fit.
 const UNetConfig& fit_model(ModelFolder& model, const Dataset& data) {
   UNetConfig& unet = model.unet;
-  if (unet.height == 0) {
-    unet.height = data.shape[1];
-    unet.width = data.shape[2];
-  }
-  const Shape picture(data.shape.begin() + 1, data.shape.end());
-  if (const Shape taken{unet.height, unet.width, unet.channels}; picture != taken)
-    fail(data.source, " has pictures of ", shape_text(picture), " ([H,W,C]), but the model takes ",
-         shape_text(taken), "; change its sample_size, or its in_channels and out_channels");
-  if (unet.height % unet.size_multiple() != 0 || unet.width % unet.size_multiple() != 0)
-    fail(data.source, " has pictures of ", unet.height, "x", unet.width, ", but a model of ",
-         unet.levels.size(), " blocks needs multiples of ", unet.size_multiple(),
-         "; use fewer blocks");
-  if (!data.labels.empty()) {
-    const int highest = std::ranges::max(data.labels);
-    const int needed = highest + (model.no_class_label ? 2 : 1);
+  fit_size(unet, data);
+  if (!data.labels().empty()) {
+    const int64_t highest = std::ranges::max(data.labels());
+    const int64_t needed = highest + (model.no_class_label ? 2 : 1);
     if (unet.class_count < needed)
-      fail("the labels of ", data.source, " go up to ", highest,
+      fail("the labels of ", data.source(), " go up to ", highest,
            ", so num_class_embeds must be at least ", needed,
            model.no_class_label ? " (the last one means 'no class')" : "", ", but it is ",
            unet.class_count);
@@ -41,15 +51,24 @@ const UNetConfig& fit_model(ModelFolder& model, const Dataset& data) {
 
 std::optional<Dataset> load_held_out(TrainConfig& config, const Dataset& training) {
   if (config.eval_samples == 0) return std::nullopt;
-  const auto path = find_held_out_pictures(training.source);
-  if (!path) {
-    say("no held-out loss: there is no t10k or test file beside ", training.source);
+  std::optional<Dataset> dataset = training.held_out(config.data_options());
+  if (!dataset) {
+    say("no held-out loss: there is no ",
+        training.fixed_shape() ? "t10k or test file" : "validation folder", " beside ",
+        training.source());
     return std::nullopt;
   }
-  Dataset dataset = load_dataset(*path, !training.labels.empty());
-  fit_model(config.model, dataset);
-  config.eval_samples = std::min(config.eval_samples, dataset.size());
+  fit_model(config.model, *dataset);
+  config.eval_samples = std::min(config.eval_samples, dataset->size());
   return dataset;
+}
+
+Framing framing_of(const TrainConfig& config, const Dataset& data) {
+  const UNetConfig& unet = config.model.unet;
+  const Size size{unet.width, unet.height};
+  const bool has_buckets = config.buckets && !data.fixed_shape();
+  return {has_buckets ? Buckets::around(size, unet.size_multiple()) : Buckets(size), unet.channels,
+          config.crop == "random", config.flip};
 }
 
 // By its own checksum, which neither its name nor its line ends change.
@@ -63,6 +82,9 @@ std::string describe_tuning(const TrainConfig& config) {
 
 Recipe recipe_of(const TrainConfig& config, const Dataset& data) {
   Json values{{"data", data.fingerprint()},
+              {"buckets", config.buckets},
+              {"crop", config.crop},
+              {"flip", config.flip},
               {"seed", config.seed},
               {"steps", config.steps},
               {"batch", config.batch},
@@ -113,7 +135,8 @@ void compare_recipes(const Checkpoint& checkpoint, const Recipe& recipe, const f
                                              "warmup_steps",  "lr_schedule",
                                              "beta1",         "beta2",
                                              "weight_decay",  "max_grad_norm",
-                                             "clip_sample",   "clip_sample_range"};
+                                             "clip_sample",   "clip_sample_range",
+                                             "crop",          "flip"};
   std::vector<std::string> changes;
   for (const auto& [key, before] : checkpoint.recipe) {
     const auto now = recipe.find(key);
@@ -122,7 +145,9 @@ void compare_recipes(const Checkpoint& checkpoint, const Recipe& recipe, const f
       fail("model gives ", now->second, ", but the run in ", out, " started from ", before,
            "; to resume, change it back or set model to ", out / "model",
            "; or choose another out");
-    if (std::ranges::count(kSteerable, key) == 0)
+    // Buckets are dealt in whole batches.
+    if (std::ranges::count(kSteerable, key) == 0 ||
+        (key == "batch" && recipe.at("buckets") == "true"))
       fail(key, " is ", now->second, ", but the run in ", out, " has ", before,
            "; change it back to resume, or choose another out");
     changes.push_back(concat(key, " from ", before, " to ", now->second));
@@ -134,9 +159,9 @@ void compare_recipes(const Checkpoint& checkpoint, const Recipe& recipe, const f
 
 Job::Job(TrainConfig given, bool writes)
     : config(std::move(given)),
-      training(
-          load_dataset(find_training_pictures(config.data), config.model.unet.class_count > 0)),
+      training(Dataset::open(config.data, config.data_options())),
       unet(fit_model(config.model, training)),
+      framing(framing_of(config, training)),
       schedule(config.model.schedule.value()),
       recipe(recipe_of(config, training)),
       checkpoints(config.out / "checkpoints") {

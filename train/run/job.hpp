@@ -1,7 +1,7 @@
 // A training job, with everything read and checked that can be before the ranks start.
 #pragma once
 
-#include "train/data/dataset.hpp"
+#include "train/data/examples.hpp"
 #include "train/model/unet.hpp"
 #include "train/run/checkpoints.hpp"
 #include "train/run/train_config.hpp"
@@ -19,6 +19,7 @@ struct Job {
   Dataset training;
   std::optional<Dataset> held_out;
   UNet unet;
+  Framing framing;
   Schedule schedule;
   Recipe recipe;
   Checkpoints checkpoints;

@@ -17,9 +17,10 @@ Stepper::Stepper(const Job& job, const Parameters& parameters)
       parameters_(parameters),
       device_(parameters.device()),
       optimizer_(parameters, job.config),
-      examples_(job.training,
-                {job.config.seed, job.schedule.config().timesteps, job.config.label_dropout,
-                 job.config.model.no_class_label.value_or(0)}),
+      examples_(job.training, job.framing,
+                {job.config.seed, job.config.batch, job.schedule.config().timesteps,
+                 job.config.label_dropout, job.config.model.no_class_label.value_or(0),
+                 device_.ranks_on_this_host()}),
       rounds_(deal_rounds(job.config.batch, job.config.microbatch, device_)),
       loss_scale_(job.config.scales_loss() ? device_.empty({1}) : Tensor()),
       microbatch_(device_) {}
@@ -29,9 +30,11 @@ StepOutcome Stepper::step(const Progress& progress, bool out_of_time) {
   check(ht_group_mark(device_.group(), concat("step ", progress.step + 1).c_str()));
   const int64_t batch = job_.config.batch;
   const Tensor report = device_.filled({batch + kTailLength}, 0);
-  Shape pictures = job_.training.shape;
-  pictures[0] = batch;
-  const Tensor predictions = job_.config.trace ? device_.filled(pictures, 0) : Tensor();
+  if (!ahead_) prepare(progress.examples_seen);
+  prepare(progress.examples_seen + batch);
+  const Tensor predictions =
+      job_.config.trace ? device_.filled(examples_.shape_of({progress.examples_seen, batch}), 0)
+                        : Tensor();
   if (loss_scale_)
     check(ht_fill(static_cast<float>(progress.loss_scale.value), loss_scale_.get(),
                   device_.stream()));
@@ -53,6 +56,11 @@ StepOutcome Stepper::step(const Progress& progress, bool out_of_time) {
                 predictions, progress.loss_scale.value);
   ahead_ = upload(progress.examples_seen + batch, rounds_.front());
   return share(report, norm, out_of_time);
+}
+
+void Stepper::prepare(int64_t examples_seen) {
+  for (const Round& round : rounds_)
+    examples_.prepare({examples_seen + round.samples.first, round.samples.count});
 }
 
 Tensors Stepper::upload(int64_t examples_seen, const Round& round) {

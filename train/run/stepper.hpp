@@ -23,6 +23,7 @@ class Stepper {
   StepOutcome step(const Progress& progress, bool out_of_time);
 
  private:
+  void prepare(int64_t examples_seen);
   Tensors upload(int64_t examples_seen, const Round& round);
   // Returns the examples' losses and the prediction.
   Tensors backpropagate(const Tensors& examples, const Round& round) const;

@@ -191,6 +191,8 @@ void introduce(const Job& job, const HardwareChoice& choice) {
   const TrainConfig& config = job.config;
   say("training ", job.unet.parameter_list().elements(), " parameters on ", job.training.size(),
       " pictures in ", config.precision, ", with ", choice.description);
+  if (const auto& classes = job.training.classes(); !classes.empty() && classes.size() <= 20)
+    say("the labels from 0 on are ", join(classes));
   const int64_t microbatches = (config.batch + config.microbatch - 1) / config.microbatch;
   if (microbatches < ranks)
     say("only ", microbatches, " of the ", ranks,

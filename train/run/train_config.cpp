@@ -5,7 +5,6 @@
 #include <numbers>
 
 #include "train/base/console.hpp"
-#include "train/data/dataset.hpp"
 #include "train/run/progress.hpp"
 
 namespace train {
@@ -32,6 +31,13 @@ void read_optimizer(TrainConfig& config, Settings& settings) {
   config.precision = settings.choice("precision", {"fp32", "tf32", "bf16", "fp16"});
   config.loss_scale = settings.number("loss_scale", 65536, 1, LossScale::kLargest);
   config.loss_scale_interval = settings.integer("loss_scale_interval", 2000, 1, kMaxSteps);
+}
+
+void read_framing(TrainConfig& config, Settings& settings) {
+  config.crop = settings.choice("crop", {"center", "random"});
+  config.flip = settings.flag("flip", false);
+  config.buckets = settings.flag("buckets", false);
+  config.skips_bad_files = settings.choice("bad_files", {"skip", "stop"}) == "skip";
 }
 
 void read_running(TrainConfig& config, Settings& settings) {
@@ -98,6 +104,7 @@ TrainConfig TrainConfig::read(const fs::path& file, const std::vector<std::strin
   const bool schedule_is_unknown = !config.model.weights.empty() && !config.model.schedule;
   if (!config.model.schedule) config.model.schedule.emplace();
   config.model.schedule->override_from(settings);
+  read_framing(config, settings);
   read_optimizer(config, settings);
   read_running(config, settings);
   read_guidance(config, settings);
@@ -118,10 +125,16 @@ TrainConfig TrainConfig::read(const fs::path& file, const std::vector<std::strin
 UNetConfig TrainConfig::sized_model() const {
   UNetConfig unet = model.unet;
   if (unet.height == 0) {
-    const Shape pictures = load_dataset(find_training_pictures(data), false).shape;
-    unet.height = pictures[1], unet.width = pictures[2];
+    const std::optional<Shape> pictures = Dataset::open(data, {.ignored = out}).fixed_shape();
+    if (!pictures) fail("the model has no sample_size, which pictures of many sizes need; add it");
+    unet.height = (*pictures)[0], unet.width = (*pictures)[1];
   }
   return unet;
+}
+
+Dataset::Options TrainConfig::data_options() const {
+  return {model.unet.class_count > 0 ? Dataset::Labels::required : Dataset::Labels::unwanted,
+          skips_bad_files, out};
 }
 
 ht_dtype TrainConfig::dtype() const {

@@ -1,6 +1,7 @@
 // The keys of `halotile train`; docs/training.md explains each.
 #pragma once
 
+#include "train/data/dataset.hpp"
 #include "train/device/hardware.hpp"
 #include "train/run/model_folder.hpp"
 
@@ -12,6 +13,8 @@ inline const std::vector<std::string> kShardingNames{"all", "gradients", "none"}
 struct TrainConfig {
   ModelFolder model;  // with its schedule and no-class label as this run has them
   fs::path data, out;
+  std::string crop;  // center or random
+  bool flip, buckets, skips_bad_files;
 
   int64_t steps, batch, microbatch;
   uint64_t seed;
@@ -43,6 +46,7 @@ struct TrainConfig {
 
   // With the data's size, if it has none of its own.
   UNetConfig sized_model() const;
+  Dataset::Options data_options() const;
   ht_dtype dtype() const;
   bool scales_loss() const { return dtype() == HT_FLOAT16; }
   double rate_at(int64_t step) const;  // from step 1

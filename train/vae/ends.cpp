@@ -28,14 +28,28 @@ MappedArray read_picture(const fs::path& path, const ht_vae_info& vae, const fs:
   if (!fits_png(vae.input_channels))
     fail("the model takes ", vae.input_channels,
          " channels, but a PNG gives 1 or 3; pass a .safetensors file");
+  constexpr int64_t kMostPixels = int64_t{1} << 30;
   std::optional<MappedArray> pixels;
   std::jthread sweeper;
-  read_png(path, vae.input_channels, [&](PictureSize size) {
-    Shape shape{1, size.channels, size.height, size.width};
+  const auto make_room = [&](PictureSize size) {
+    if (size.channels > vae.input_channels)
+      fail("is in colour, but the model takes 1 channel; make it grey");
+    Shape shape{1, vae.input_channels, size.height, size.width};
     if (vae.is_video != 0) shape.insert(shape.begin() + 2, 1);
     sweeper = pixels.emplace(scratch, shape).keep_out_of_memory();
-    return pixels->floats();
-  });
+  };
+  const auto keep_row = [&](int64_t y, std::span<const float> rgb) {
+    const int64_t height = height_of(pixels->shape()), width = pixels->shape().back();
+    for (int64_t channel = 0; channel < vae.input_channels; ++channel)
+      for (int64_t x = 0; x < width; ++x)
+        pixels->floats()[(channel * height + y) * width + x] = 2 * rgb[3 * x + channel] - 1;
+  };
+  const File file = open_file(path, "rb");
+  try {
+    PngReader{kMostPixels, make_room, keep_row}.read(file.get());
+  } catch (const Error& error) {
+    fail(path, " ", error.what());
+  }
   return *pixels;
 }
 
