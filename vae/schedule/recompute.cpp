@@ -190,14 +190,14 @@ class Recomputer::Search {
   }
 
   void drop_idle_marks() {
-    for (size_t mark = 0; mark < marks_.size(); ++mark) {
-      if (!marks_[mark]) continue;
-      marks_[mark] = false;
+    for (auto&& mark : marks_) {
+      if (!mark) continue;
+      mark = false;
       const Score then = score(marks_);
       if (then.excess <= now_.excess && then.seconds <= now_.seconds)
         now_ = then;
       else
-        marks_[mark] = true;
+        mark = true;
     }
   }
 
