@@ -240,6 +240,7 @@ def test_metadata_in_its_usual_forms(form, two):
         ("metadata.csv", "file_name,text\na.png,x\na.png,y\n", "both describe"),
         ("metadata.csv", "file_name,label\na.png,1\n", "b.JPG has no label, but others have"),
         ("metadata.jsonl", '{"file_name": "a.png"}\n{"text": "x"}', "no file_name on line 2"),
+        ("metadata.csv", "file_name,label\na.png,1\nin/b.JPG,n/a", "has n/a, but labels must"),
         ("metadata.jsonl", '\n{"file_name": ', "line 2 that is not valid JSON"),
     ],
 )
@@ -255,7 +256,7 @@ def test_a_row_without_its_picture_is_named(two):
 @pytest.mark.parametrize("kind", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
 def test_webdataset_shards(kind, tmp_path):
     long, png = "../" + "folder/" * 20 + "caf\xe9", encoded(noise())
-    first = {"./1.png": png, "./1.txt": b"one\n", "./1.cls": b"7"}
+    first = {"./1.png": png, "./1.txt": b"one\n", "./1.cls": b"7.0"}
     first |= {f"{long}.json": b'{"caption": "two", "label": 3}', f"{long}.png": png}
     second = {"3.jpg": encoded(noise(8, 4), "JPEG"), "3.cls": b"0"}
     fill(tmp_path, {"shards/0.tar": tar_of(first, kind), "shards/1.TAR": tar_of(second, kind)})

@@ -6,7 +6,9 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
+import time
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,10 +16,10 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from simulator import GPUSIM, needs_programs
-from support import BUILD, PROGRAM, halotile
+from support import BUILD, PROGRAM, halotile, ranks_of
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
-SLACK = 4 << 20  # the plan itself, and the pages of the output that are being written
+SLACK = 4 << 20  # the program, and the plan itself
 
 pytestmark = pytest.mark.skipif(
     BUILD.name in ("asan", "tsan"), reason="its models come through the Python package"
@@ -198,14 +200,20 @@ def test_ctrl_c_stops_all_ranks_and_writes_nothing(models, tmp_path):
     assert os.listdir(tmp_path) == ["z.safetensors"]
 
 
-def peak_bytes(*arguments):
-    """Through a fresh parent, since a child's count starts at what its parent held."""
-    measure = (
-        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
-        "print('peak', resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-    )
-    said = run(*arguments, "--threads=2", under=[sys.executable, "-S", "-c", measure], timeout=600)
-    return 1024 * int(re.search(r"peak (\d+)", said)[1]), said
+def peaks_of(*arguments):
+    """The rank's own memory, that with the cached pages of its files, and what it said."""
+    command = [PROGRAM, "vae", *arguments, "--device=cpu", "--threads=2"]
+    peaks = {"RssAnon": 0, "VmHWM": 0}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None:
+            with suppress(OSError):  # it may end at any moment
+                for rank in ranks_of(process):
+                    status = Path(f"/proc/{rank}/status").read_text()
+                    for field, kib in re.findall(r"(RssAnon|VmHWM):\s+(\d+)", status):
+                        peaks[field] = max(peaks[field], 1024 * int(kib))
+            time.sleep(0.005)
+        assert process.returncode == 0
+        return *peaks.values(), process.stderr.read()
 
 
 @pytest.mark.parametrize(
@@ -231,11 +239,11 @@ def test_v5_the_measured_peak_is_inside_the_limit_and_the_estimate(
         r"needs \d+ bytes", run("decode", folder, source, out, "--memory=64KiB", status=1)
     )
     assert not out.exists()
-    peak, said = peak_bytes("decode", folder, source, out, f"--memory={mib}MiB")
-    # The program, its weights and its plan, with next to nothing to decode.
-    smallest = saved(source, latents=noise(*shape[:-2], 1, 1))
+    own, with_files, said = peaks_of("decode", folder, source, out, f"--memory={mib}MiB")
     assert estimate(said) <= mib * 2**20
-    assert peak - peak_bytes("decode", folder, smallest, out)[0] <= estimate(said) + SLACK
+    assert estimate(said) / 2 < own <= estimate(said) + (folder / WEIGHTS).stat().st_size + SLACK
+    if name == "wan_vae":
+        assert with_files < out.stat().st_size / 2
 
 
 @needs_programs

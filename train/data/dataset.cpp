@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <charconv>
+#include <cmath>
 #include <set>
 
 #include "train/base/console.hpp"
@@ -14,11 +15,14 @@ namespace {
 constexpr int64_t kMostPictureMib = 512, kLargestLabel = 1 << 24;
 constexpr const char* kTrainingFolder = "train";
 
+// A spreadsheet may have written 3 as 3.0.
 std::optional<int64_t> as_number(const std::string& label) {
-  int64_t number = 0;
+  double number = 0;
   const auto parsed = std::from_chars(label.data(), label.data() + label.size(), number);
-  const bool is_whole = parsed.ec == std::errc{} && parsed.ptr == label.data() + label.size();
-  return is_whole && number >= 0 && number < kLargestLabel ? std::optional(number) : std::nullopt;
+  const bool is_whole = parsed.ec == std::errc{} && parsed.ptr == label.data() + label.size() &&
+                        number == std::floor(number);
+  if (!is_whole || number < 0 || number >= kLargestLabel) return std::nullopt;
+  return static_cast<int64_t>(number);
 }
 
 // The first part of its path, if it lies in a folder of its own.
@@ -161,9 +165,12 @@ void Dataset::number_labels(Labels wanted, const Dataset* training) {
       return;
     }
   }
-  const bool are_numbers = are_given && std::ranges::all_of(names, [](const std::string& name) {
-                             return as_number(name).has_value();
-                           });
+  const bool are_numbers = are_given && as_number(names.front());
+  for (size_t index = 0; are_given && index < names.size(); ++index)
+    if (as_number(names[index]).has_value() != are_numbers)
+      fail(samples_.front().name(), " has the label ", names.front(), " and ",
+           samples_[index].name(), " has ", names[index],
+           ", but labels must be all names, or all whole numbers from 0");
   if (training != nullptr) {
     classes_ = training->classes_;
   } else if (!are_numbers) {

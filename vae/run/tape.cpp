@@ -2,6 +2,7 @@
 #include "vae/run/tape.hpp"
 
 #include <unordered_map>
+#include <utility>
 
 #include "comm/algorithms.hpp"
 #include "comm/job.hpp"
@@ -10,6 +11,8 @@
 
 namespace ht::vae {
 namespace {
+
+constexpr size_t kStepsAhead = 32;
 
 class Runner {
  public:
@@ -66,6 +69,9 @@ class Runner {
   void run_until(size_t end, double start, double share, bool checks_values) {
     for (size_t& index = tape_.next_step; index < end; ++index) {
       const Step& step = schedule_.steps.all[index];
+      // Work that waits in a CPU's queue takes memory too.
+      if (index % kStepsAhead == 0 && !stream_.is_gpu())
+        std::exchange(behind_, stream_.record()).sync();
       start_stays(index);
       const auto uses = schedule_.steps.uses_of(step);
       for (const Use& use : uses)
@@ -175,6 +181,7 @@ class Runner {
   Bytes scratch_;
   Workbench bench_;
   Checkpoints checkpoints_;
+  Marker behind_;
   std::unordered_map<int32_t, Marker> loads_;  // by tile
   std::multimap<size_t, Marker> stores_;       // by the last step of the tile's stay
 };
