@@ -1,6 +1,8 @@
 #include "train/files/safetensors.hpp"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <cstring>
 #include <nlohmann/json.hpp>
 
@@ -34,10 +36,27 @@ SafetensorsReader::Entry parse_entry(const Json& description, uint64_t data_star
   return entry;
 }
 
+void read_exactly(std::FILE* file, const fs::path& path, uint64_t offset, std::span<std::byte> to) {
+  if (fseeko(file, static_cast<off_t>(offset), SEEK_SET) != 0 ||
+      (!to.empty() && std::fread(to.data(), 1, to.size(), file) != to.size()))
+    fail("could not read ", to.size(), " bytes at ", offset, " in ", path,
+         "; has it been changed?");
+}
+
+float from_fp16(uint16_t bits) {
+  // The same bits in a float's place are 2^112 times too small, subnormals included.
+  const float size = std::bit_cast<float>((bits & 0x7fffU) << 13) * 0x1p112F;
+  const float value = size < 0x1p16F ? size : size == 0x1p16F ? INFINITY : NAN;
+  return (bits & 0x8000) != 0 ? -value : value;
+}
+
 }  // namespace
 
-SafetensorsWriter::SafetensorsWriter(const fs::path& path, const Contents& contents) : file_(path) {
+SafetensorsWriter::SafetensorsWriter(const fs::path& path, const Contents& contents,
+                                     const SafetensorsNotes& notes)
+    : file_(path) {
   Json table{{"__metadata__", {{"format", "pt"}}}};
+  for (const auto& [key, text] : notes) table["__metadata__"][key] = text;
   int64_t offset = 0;
   for (const auto& [name, shape] : contents) {
     const int64_t end = offset + element_count(shape) * int64_t{sizeof(float)};
@@ -65,7 +84,11 @@ SafetensorsReader::SafetensorsReader(fs::path path)
 
   std::vector<std::pair<uint64_t, uint64_t>> extents;
   for (const auto& [name, description] : table.items()) {
-    if (name == "__metadata__") continue;
+    if (name == "__metadata__") {
+      for (const auto& [key, note] : description.items())
+        if (note.is_string()) notes_[key] = note.get<std::string>();
+      continue;
+    }
     try {
       const Entry& entry = entries_[name] = parse_entry(description, kLengthBytes + length);
       extents.emplace_back(entry.offset, entry.bytes);
@@ -110,10 +133,22 @@ std::vector<std::byte> SafetensorsReader::read_at(uint64_t offset, uint64_t coun
 }
 
 void SafetensorsReader::read_at(uint64_t offset, std::span<std::byte> to) const {
-  if (fseeko(file_.get(), static_cast<off_t>(offset), SEEK_SET) != 0 ||
-      std::fread(to.data(), 1, to.size(), file_.get()) != to.size())
-    fail("could not read ", to.size(), " bytes at ", offset, " in ", path_,
-         "; has it been changed?");
+  read_exactly(file_.get(), path_, offset, to);
+}
+
+std::vector<float> read_floats(const fs::path& path, const SafetensorsReader::Entry& entry) {
+  const File file = open_file(path, "rb");
+  std::vector<float> values(entry.bytes / width_of(entry.dtype));
+  if (entry.dtype == HT_FLOAT32) {
+    read_exactly(file.get(), path, entry.offset, std::as_writable_bytes(std::span(values)));
+    return values;
+  }
+  std::vector<uint16_t> halves(values.size());
+  read_exactly(file.get(), path, entry.offset, std::as_writable_bytes(std::span(halves)));
+  std::ranges::transform(halves, values.begin(), [&](uint16_t bits) {
+    return entry.dtype == HT_FLOAT16 ? from_fp16(bits) : std::bit_cast<float>(uint32_t{bits} << 16);
+  });
+  return values;
 }
 
 }  // namespace train

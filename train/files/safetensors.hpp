@@ -11,12 +11,15 @@
 
 namespace train {
 
+using SafetensorsNotes = std::map<std::string, std::string>;  // the table's __metadata__
+
 // Writes fp32 tensors one at a time, so that only one need be in memory.
 class SafetensorsWriter {
  public:
   using Contents = std::vector<std::pair<std::string, Shape>>;
 
-  SafetensorsWriter(const fs::path& path, const Contents& contents);
+  SafetensorsWriter(const fs::path& path, const Contents& contents,
+                    const SafetensorsNotes& notes = {});
   void write_next(const std::vector<float>& values) { write_some(values); }
   void write_some(std::span<const float> values) { file_.write(std::as_bytes(values)); }
   Checksum commit() { return file_.commit(); }
@@ -38,6 +41,7 @@ class SafetensorsReader {
 
   const fs::path& path() const { return path_; }
   const std::map<std::string, Entry>& entries() const { return entries_; }
+  const SafetensorsNotes& notes() const { return notes_; }
   std::vector<std::byte> read(const Entry& entry) const;
   void read_into(const Entry& entry, std::byte* to) const {
     read_at(entry.offset, {to, entry.bytes});
@@ -51,6 +55,10 @@ class SafetensorsReader {
   fs::path path_;
   File file_;
   std::map<std::string, Entry> entries_;
+  SafetensorsNotes notes_;
 };
+
+// One tensor of a file whose table was read earlier. Any thread may call it.
+std::vector<float> read_floats(const fs::path& path, const SafetensorsReader::Entry& entry);
 
 }  // namespace train
