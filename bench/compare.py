@@ -9,13 +9,26 @@ from pathlib import Path
 
 import torch
 
-from bench import collectives, control, evidence, kernels, patched, sharding, simulator, steps, vae
+from bench import (
+    collectives,
+    control,
+    evidence,
+    kernels,
+    patched,
+    sd2,
+    sharding,
+    simulator,
+    steps,
+    vae,
+)
 from bench.processes import KEEP_FREED_MEMORY
 from bench.tables import print_header, print_row
 
 ROOT = Path(__file__).resolve().parent.parent
 PARTS = (
     "step",
+    "sd2",
+    "start-up",
     "patched",
     "kernels",
     "collectives",
@@ -25,6 +38,7 @@ PARTS = (
     "simulator",
     "evidence",
     "gpu-step",
+    "gpu-sd2",
     "gpu-patched",
     "gpu-kernels",
     "gpu-sharding",
@@ -47,6 +61,10 @@ def run_part(part: str, build: Path, rows: str, scratch: Path) -> None:
     peer_device = "cpu" if "GPUSIM_ARCH" in os.environ else "cuda"
     if part == "step":
         steps.compare_on_cpu(build, scratch)
+    elif part == "sd2":
+        sd2.compare(build, scratch, "cpu")
+    elif part == "start-up":
+        sd2.measure_start_up(build, scratch)
     elif part == "patched":
         patched.compare(build, "cpu")
     elif part == "kernels":
@@ -67,6 +85,8 @@ def run_part(part: str, build: Path, rows: str, scratch: Path) -> None:
         evidence.print_all(build, rows)
     elif peer_device == "cuda" and not torch.cuda.is_available():
         print(f"\n{part}: unmeasured, since PyTorch finds no GPU")
+    elif part == "gpu-sd2":
+        sd2.compare(build, scratch, "cuda")
     elif part == "gpu-patched":
         patched.compare(build, "cuda")
     elif part == "gpu-sharding":

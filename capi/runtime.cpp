@@ -76,6 +76,20 @@ ht_status ht_event_record(ht_event* event, ht_stream* stream) {
   });
 }
 
+ht_status ht_event_record_time(ht_event* event, ht_stream* stream) {
+  return guard(__func__, [&] {
+    ht::Marker& marker = required(event, "event").marker;
+    marker = required(stream, "stream").record(ht::Timing::noted);
+  });
+}
+
+ht_status ht_event_seconds(const ht_event* first, const ht_event* second, double* seconds) {
+  return guard(__func__, [&] {
+    double& result = required(seconds, "seconds");
+    result = required(second, "second").marker.seconds_since(required(first, "first").marker);
+  });
+}
+
 ht_status ht_event_sync(const ht_event* event) {
   return guard(__func__, [&] { required(event, "event").marker.sync(); });
 }

@@ -1,18 +1,22 @@
-"""What the example scripts share: their options, loading into shards, and seeded draws."""
+"""What the example scripts share: options, loading into shards, pictures, draws and the loop."""
 
 import argparse
 import importlib
 import json
 import random
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image, ImageOps
 
 import halotile.torch as ht
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+PICTURES = (".jpg", ".jpeg", ".png", ".webp")
 
 
 def positive(text: str) -> int:
@@ -55,17 +59,16 @@ def class_of(folder: Path, part: str) -> Any:
     return getattr(importlib.import_module(package), name)
 
 
-def _empty(folder: Path, part: str) -> Any:
-    kind = class_of(folder, part)
+def _empty(kind: Any, folder: Path) -> Any:
     with ht.empty_parameters():
-        model = kind.from_config(kind.load_config(folder / part))
+        model = kind.from_config(kind.load_config(folder))
     ht.patch(model)
     return model
 
 
-def trainable(folder: Path, part: str, arguments: argparse.Namespace) -> Any:
+def trainable(folder: Path, part: str, arguments: argparse.Namespace, kind: Any = None) -> Any:
     """In fp32. Each rank reads only its own part of the weights."""
-    model = _empty(folder, part)
+    model = _empty(kind or class_of(folder, part), folder / part)
     if arguments.recompute:
         model.enable_gradient_checkpointing()
     dtype = DTYPES[arguments.precision]
@@ -76,8 +79,29 @@ def frozen(folder: Path, part: str, dtype: torch.dtype, offload: bool) -> Any:
     if part.startswith("text_encoder"):  # transformers may rename weights as it loads them
         model, weights = class_of(folder, part).from_pretrained(folder / part, dtype=dtype), None
     else:
-        model, weights = torch.nn.Module.to(_empty(folder, part), dtype), folder / part
+        weights = folder / part
+        model = torch.nn.Module.to(_empty(class_of(folder, part), weights), dtype)
     return ht.shard(model.eval().requires_grad_(False), offload=offload, weights=weights)
+
+
+def find_pictures(folder: Path) -> list[Path]:
+    paths = sorted(each for each in folder.rglob("[!.]*") if each.suffix.lower() in PICTURES)
+    if not paths:
+        raise SystemExit(f"--data is {folder}, which has no {', '.join(PICTURES)} file")
+    for each in paths:
+        if not each.with_suffix(".txt").exists():
+            raise SystemExit(f"{each} has no caption; write it in {each.with_suffix('.txt')}")
+    return paths
+
+
+def read_picture(path: Path, side: int) -> torch.Tensor:
+    with Image.open(path) as file:
+        picture = ImageOps.fit(ImageOps.exif_transpose(file).convert("RGB"), (side, side))
+    return torch.from_numpy(np.array(picture)).permute(2, 0, 1) / 127.5 - 1
+
+
+def read_caption(picture: Path) -> str:
+    return picture.with_suffix(".txt").read_text("utf-8-sig").strip()
 
 
 @lru_cache(2)
@@ -94,3 +118,33 @@ def draw(
     examples = [_order(count, arguments.seed, each // count)[each % count] for each in places]
     seed = random.Random(f"noise {arguments.seed} {number}").getrandbits(63)
     return examples, torch.Generator().manual_seed(seed)
+
+
+def train(
+    arguments: argparse.Namespace,
+    model: Any,
+    optimizer: Any,
+    loss_of: Callable[[int], torch.Tensor],
+    ema: ht.EMA | None = None,
+) -> None:
+    """Goes on from the latest checkpoint. `loss_of` takes a microbatch's number in the run."""
+    group, state = ht.init(), [model, optimizer, *([ema] if ema else [])]
+    checkpoints, total = arguments.out / "checkpoints", arguments.microbatches
+    done = ht.load(checkpoints, *state, missing_ok=True)
+    for step in range(done + 1, arguments.steps + 1):
+        losses = torch.zeros(total, device=group.device)
+        with ht.microbatches(model, total) as own:
+            for index in own:
+                loss = loss_of((step - 1) * total + index)
+                loss.backward()
+                losses[index] = loss.detach()
+        norm = ht.clip_grad_norm_(model, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        if ema:
+            ema.update()
+        group.all_reduce(losses)
+        if group.rank == 0:
+            print(f"step {step}: loss {losses.mean():.5f}, gradient norm {norm:.4f}", flush=True)
+        if step % arguments.save_every == 0 or step == arguments.steps:
+            ht.save(checkpoints, *state, step=step)

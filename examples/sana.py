@@ -10,30 +10,11 @@
 from pathlib import Path
 
 import common
-import numpy as np
 import torch
-from PIL import Image, ImageOps
 
 import halotile.torch as ht
 
-PICTURES = (".jpg", ".jpeg", ".png", ".webp")
 TEXT_TOKENS = 300
-
-
-def find_pictures(folder: Path) -> list[Path]:
-    paths = sorted(each for each in folder.rglob("[!.]*") if each.suffix.lower() in PICTURES)
-    if not paths:
-        raise SystemExit(f"--data is {folder}, which has no {', '.join(PICTURES)} file")
-    for each in paths:
-        if not each.with_suffix(".txt").exists():
-            raise SystemExit(f"{each} has no caption; write it in {each.with_suffix('.txt')}")
-    return paths
-
-
-def read_picture(path: Path, side: int) -> torch.Tensor:
-    with Image.open(path) as file:
-        picture = ImageOps.fit(ImageOps.exif_transpose(file).convert("RGB"), (side, side))
-    return torch.from_numpy(np.array(picture)).permute(2, 0, 1) / 127.5 - 1
 
 
 def main() -> None:
@@ -43,7 +24,7 @@ def main() -> None:
     parser.add_argument("--shift", type=float, default=3, help="of the noise levels")
     arguments = parser.parse_args()
     folder, dtype = arguments.model, common.DTYPES[arguments.precision]
-    paths = find_pictures(arguments.data)
+    paths = common.find_pictures(arguments.data)
 
     group = ht.init()
     model = common.trainable(folder, "transformer", arguments)
@@ -56,10 +37,12 @@ def main() -> None:
 
     def loss_of(number: int) -> torch.Tensor:
         examples, generator = common.draw(arguments, len(paths), number)
-        pixels = torch.stack([read_picture(paths[each], arguments.pixels) for each in examples])
-        captions = [paths[each].with_suffix(".txt").read_text("utf-8-sig") for each in examples]
+        pixels = torch.stack(
+            [common.read_picture(paths[each], arguments.pixels) for each in examples]
+        )
+        captions = [common.read_caption(paths[each]) for each in examples]
         tokens = tokenizer(
-            [each.strip().lower() for each in captions],  # as Sana's pipeline does
+            [each.lower() for each in captions],  # as Sana's pipeline does
             padding="max_length",
             max_length=TEXT_TOKENS,
             truncation=True,
@@ -80,25 +63,7 @@ def main() -> None:
         ).sample
         return (velocity.float() - (noise - latents)).square().mean()
 
-    checkpoints, total = arguments.out / "checkpoints", arguments.microbatches
-    done = ht.load(checkpoints, model, optimizer, ema, missing_ok=True)
-    for step in range(done + 1, arguments.steps + 1):
-        losses = torch.zeros(total, device=group.device)
-        with ht.microbatches(model, total) as own:
-            for index in own:
-                loss = loss_of((step - 1) * total + index)
-                loss.backward()
-                losses[index] = loss.detach()
-        norm = ht.clip_grad_norm_(model, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        ema.update()
-        group.all_reduce(losses)
-        if group.rank == 0:
-            print(f"step {step}: loss {losses.mean():.5f}, gradient norm {norm:.4f}", flush=True)
-        if step % arguments.save_every == 0 or step == arguments.steps:
-            ht.save(checkpoints, model, optimizer, ema, step=step)
-
+    common.train(arguments, model, optimizer, loss_of, ema)
     with ema.applied():
         if group.rank == 0:
             model.save_pretrained(arguments.out / "transformer")

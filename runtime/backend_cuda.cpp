@@ -135,13 +135,22 @@ class Cuda final : public GpuBackend {
     return {stream, cudaStreamDestroy};
   }
 
-  Handle record(const Gpu& gpu) const override {
+  Handle record(const Gpu& gpu, Timing timing) const override {
     const OnGpu on(gpu.index);
     cudaEvent_t event = nullptr;
-    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+    const unsigned flags = timing == Timing::noted ? cudaEventDefault : cudaEventDisableTiming;
+    check(cudaEventCreateWithFlags(&event, flags), "create an event");
     Handle owned(event, cudaEventDestroy);
     check(cudaEventRecord(event, stream_of(gpu)), "record an event");
     return owned;
+  }
+
+  double seconds_between(void* first, void* second) const override {
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, static_cast<cudaEvent_t>(first),
+                               static_cast<cudaEvent_t>(second)),
+          "read an event's time");
+    return milliseconds / 1e3;
   }
 
   void wait(const Gpu& gpu, void* event) const override {

@@ -28,6 +28,9 @@ struct Gpu : Card {
   const Tuning* tuning;
 };
 
+// Whether an event notes when its stream came to it.
+enum class Timing { none, noted };
+
 // Each call throws an Error where CUDA fails. A Handle frees its object.
 class GpuBackend {
  public:
@@ -45,7 +48,8 @@ class GpuBackend {
   virtual void clear(const Gpu& gpu, void* data, size_t bytes) const = 0;
 
   virtual Handle make_stream(int index) const = 0;
-  virtual Handle record(const Gpu& gpu) const = 0;
+  virtual Handle record(const Gpu& gpu, Timing timing) const = 0;
+  virtual double seconds_between(void* first, void* second) const = 0;
   virtual void wait(const Gpu& gpu, void* event) const = 0;
   virtual bool is_done(void* event) const = 0;
   virtual void sync(void* event) const = 0;

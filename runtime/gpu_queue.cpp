@@ -40,10 +40,10 @@ GpuQueue::GpuQueue(const ht_stream_desc& desc, const Tuning& tuning)
            &tuning},
       faults_{fault_} {}
 
-GpuMarker GpuQueue::record() {
+GpuMarker GpuQueue::record(Timing timing) {
   const GpuBackend& backend = gpu_backend();
   const std::lock_guard lock(mutex_);
-  return {backend.is_capturing(gpu_) ? nullptr : backend.record(gpu_), fault_, faults_};
+  return {backend.is_capturing(gpu_) ? nullptr : backend.record(gpu_, timing), fault_, faults_};
 }
 
 void GpuQueue::wait(const GpuMarker& marker) {

@@ -30,7 +30,7 @@ class GpuQueue {
   GpuQueue(const ht_stream_desc& desc, const Tuning& tuning);
 
   const Gpu& gpu() const { return gpu_; }
-  GpuMarker record();
+  GpuMarker record(Timing timing);
   void wait(const GpuMarker& marker);
   // Later syncs report this fault too.
   void depend_on(std::shared_ptr<Fault> fault);

@@ -22,6 +22,7 @@ struct Marker::State {
   bool done = false;
   std::exception_ptr failure;
   std::condition_variable passed;
+  std::chrono::steady_clock::time_point passed_at;
 };
 
 namespace {
@@ -171,6 +172,7 @@ class Stream::Queue {
     }
     if (task.signal) {
       task.signal->done = true;
+      task.signal->passed_at = Clock::now();
       task.signal->failure = failure_;
       task.signal->passed.notify_all();
       if (shuffled_) scheduler().host_last_active = Clock::now();
@@ -214,6 +216,18 @@ void Marker::sync() const {
   if (state_ && state_->failure) std::rethrow_exception(state_->failure);
 }
 
+double Marker::seconds_since(const Marker& earlier) const {
+  if (earlier.timed_on_.type == 0 || timed_on_.type == 0)
+    refuse(timed_on_.type == 0 ? "second" : "first",
+           " has noted no time; record it with ht_event_record_time");
+  if (earlier.timed_on_.type != timed_on_.type || earlier.timed_on_.index != timed_on_.index)
+    refuse("first and second are of different devices, but only one device's times compare");
+  earlier.sync();
+  sync();
+  if (gpu_) return gpu_backend().seconds_between(earlier.gpu_->event.get(), gpu_->event.get());
+  return std::chrono::duration<double>(state_->passed_at - earlier.state_->passed_at).count();
+}
+
 Stream::Stream(const ht_stream_desc& desc) : desc_(with_defaults(desc)) {
   if (desc_.device.type == HT_DEVICE_CUDA) {
     gpu_queue_ = std::make_unique<GpuQueue>(desc_, tuning_);
@@ -251,13 +265,18 @@ void Stream::clear(std::byte* data, size_t bytes) {
   launch([=] { std::memset(data, 0, bytes); });
 }
 
-Marker Stream::record() {
+Marker Stream::record(Timing timing) {
   Marker marker;
+  if (timing == Timing::noted) marker.timed_on_ = device();
   if (is_gpu()) {
-    marker.gpu_ = std::make_shared<GpuMarker>(gpu_queue_->record());
+    marker.gpu_ = std::make_shared<GpuMarker>(gpu_queue_->record(timing));
   } else if (queue_) {
     marker.state_ = std::make_shared<Marker::State>();
     queue_->push({.signal = marker.state_});
+  } else if (timing == Timing::noted) {
+    marker.state_ = std::make_shared<Marker::State>();
+    marker.state_->done = true;
+    marker.state_->passed_at = Clock::now();
   }
   return marker;
 }

@@ -19,6 +19,8 @@ class Marker {
   void sync() const;
   // Blocks likewise, for destructors.
   void sync_quietly() const noexcept;
+  // Syncs both.
+  double seconds_since(const Marker& earlier) const;
 
   struct State;
 
@@ -26,6 +28,7 @@ class Marker {
   friend class Stream;
   std::shared_ptr<State> state_;
   std::shared_ptr<const GpuMarker> gpu_;
+  ht_device timed_on_{};  // no device, unless it notes its time
 };
 
 class Stream {
@@ -53,7 +56,7 @@ class Stream {
   // For work that waits on other ranks, and so must not hold up this rank's other streams.
   void launch_blocking(std::function<void()> work);
 
-  Marker record();
+  Marker record(Timing timing = Timing::none);
   void wait(const Marker& marker);
   void depend_on(std::shared_ptr<Fault> fault) { gpu_queue_->depend_on(std::move(fault)); }
 

@@ -92,6 +92,7 @@ def steps() -> list[Step]:
         Step("NCCL: as its double behaves", 60, [*pytest, "tests/gpusim/test_nccl.py"]),
         Step("Tuning tests", 60, [*pytest, "tests/train/test_tune.py"]),
         Step("A training step beside PyTorch", 60, [*bench, "gpu-step"]),
+        Step("Stable Diffusion 2 beside PyTorch", 180, [*bench, "gpu-sd2"], without_pytorch),
         sanitizer("memcheck", 40, "*.Tiles*:*.Match*Fp64"),
         sanitizer("racecheck", 25, "*.Tiles*:GroupNorm.MatchesFp64"),
         sanitizer("synccheck", 10, "*.Tiles*"),

@@ -54,24 +54,45 @@ CLI::Option* add_size(CLI::App& command, const char* name, int64_t& bytes, const
   return command.add_option(name, bytes, help)->transform(to_bytes)->type_name("SIZE");
 }
 
+void add_dtype(CLI::App& command, std::string& dtype) {
+  command.add_option("--dtype,--precision", dtype, "Of the computation")
+      ->capture_default_str()
+      ->check(CLI::IsMember({"fp32", "bf16", "fp16"}));
+}
+
 void add_sample_options(CLI::App& command, train::SampleOptions& options) {
   command.option_defaults()->always_capture_default();
   command.add_option("MODEL", options.model, "A diffusers pipeline folder, or a run's folder")
       ->required();
-  command.add_option("-o,--out", options.out, "A .png grid, or a .safetensors file");
+  command.add_option("-o,--out", options.out,
+                     "A .png grid, a .safetensors file, or a folder/ for numbered PNGs");
   command
       .add_option("--labels", options.labels, "A class a column, such as 0,3,3; by default, each")
       ->delimiter(',')
       ->default_str("");
-  command.add_option("--rows", options.rows, "Pictures a column")->check(CLI::Range(1, 256));
-  command.add_option("--steps", options.steps, "DDIM steps")->check(CLI::Range(1, 100'000));
+  CLI::Option* prompts = command
+                             .add_option("--prompt", options.prompts,
+                                         "A column's text; by default, the cache's prompts")
+                             ->allow_extra_args(false)
+                             ->default_str("");
+  command.add_option("--captions", options.captions, "So many of the cache's captions as prompts")
+      ->check(CLI::Range(1, 1 << 24))
+      ->default_str("")
+      ->excludes(prompts);
+  command.add_option("--cache", options.cache, "Has the texts' embeddings; by default, the run's");
+  command.add_option("--rows", options.rows, "Pictures a column; by default 8, or 2 of a prompt")
+      ->check(CLI::Range(1, 1 << 16))
+      ->default_str("");
+  command.add_option("--sampler", options.sampler, "DDIM, or DPM-Solver++")
+      ->check(CLI::IsMember({"ddim", "dpm++"}));
+  command.add_option("--steps", options.steps, "The sampler's")->check(CLI::Range(1, 100'000));
   command.add_option_function<double>(
       "--guidance", [&options](double value) { options.guidance = value; },
-      "1 is none; by default 2, if the model was trained for it");
+      "1 is none; by default 7.5 with text, or 2 if the model was trained for it");
   command.add_option("--seed", options.seed, "For the starting noise")
       ->check(CLI::Range(int64_t{0}, INT64_MAX));
   add_hardware_options(command, options);
-  for (const char* name : {"--labels", "--rows", "--steps", "--seed"})
+  for (const char* name : {"--labels", "--captions", "--rows", "--steps", "--seed"})
     command.get_option(name)->transform(without_leading_zeros);
 }
 
@@ -113,6 +134,33 @@ void add_data_options(CLI::App& command, train::DataOptions& options) {
   command.add_option("--dump", options.dump, "A folder to write each into, as a PNG");
 }
 
+void add_precompute_options(CLI::App& command, train::PrecomputeOptions& options) {
+  command.add_option("VAE", options.vae, "A diffusers VAE folder, or a pipeline's")->required();
+  command.add_option("DATA", options.data, "The pictures, as for halotile data")->required();
+  command.add_option("CACHE", options.cache, "The folder to write, and then to train from")
+      ->required();
+  command.add_option("--size", options.size, "Scale and crop each to a square of this side")
+      ->required();
+  CLI::Option* buckets =
+      command.add_flag("--buckets", options.buckets, "To the nearest shape of that area instead");
+  command
+      .add_option("--step", options.step,
+                  "Their sides are multiples of so many pixels; by default, of 8 latents")
+      ->needs(buckets);
+  for (const char* name : {"--size", "--step"})
+    command.get_option(name)->transform(without_leading_zeros)->check(CLI::Range(1, 16384));
+  command.add_flag("--flip", options.flips, "Encode each one's mirror image too");
+  command.add_option("--bad-files", options.bad_files, "Either way, each is named")
+      ->capture_default_str()
+      ->check(CLI::IsMember({"skip", "stop"}));
+  add_size(command, "--memory", options.memory,
+           "Each rank's limit beyond the weights, such as 2GiB");
+  add_dtype(command, options.dtype);
+  add_hardware_options(command, options);
+  command.footer(
+      "For a model that takes text, then run python -m halotile.embed TEXT_ENCODER CACHE.");
+}
+
 void add_vae_options(CLI::App& command, train::VaeOptions& options, bool encodes) {
   const char* pixels = "A .png, or a .safetensors file with the tensor pixels, in -1..1";
   const char* latents = "A .safetensors file with the tensor latents, unscaled";
@@ -129,9 +177,7 @@ void add_vae_options(CLI::App& command, train::VaeOptions& options, bool encodes
   command.add_option(
       "--scratch", options.scratch,
       "A folder for temporary files; by default OUT's, and a GPU spills to the host");
-  command.add_option("--dtype,--precision", options.dtype, "Of the computation")
-      ->capture_default_str()
-      ->check(CLI::IsMember({"fp32", "bf16", "fp16"}));
+  add_dtype(command, options.dtype);
   add_hardware_options(command, options);
   command
       .add_option("--spatial", options.spatial, "Ranks that share each sample; by default, auto")
@@ -185,6 +231,11 @@ int run(int argc, char** argv) {
       app.add_subcommand("data", "List what the trainer would read, a JSON line a sample");
   add_data_options(*data, data_options);
 
+  train::PrecomputeOptions precompute_options;
+  CLI::App* precomputing = app.add_subcommand(
+      "precompute", "Encode pictures into a cache of latents; run it again to update it");
+  add_precompute_options(*precomputing, precompute_options);
+
   train::VaeOptions vae_options;
   CLI::App* vae =
       app.add_subcommand("vae", "Encode or decode exactly, at any size, in bounded memory");
@@ -206,6 +257,7 @@ int run(int argc, char** argv) {
   if (tuning->parsed()) return train::tune_command(tune_options);
   if (planning->parsed()) return train::plan_command(plan_options);
   if (data->parsed()) return train::data_command(data_options);
+  if (precomputing->parsed()) return train::precompute_command(precompute_options);
   if (vae->parsed()) return train::vae_command(vae_options);
   if (doctor->parsed()) return train::doctor_command();
   train::print_line(app.help());

@@ -69,6 +69,14 @@ HT_API ht_status ht_event_destroy(ht_event* event);
 /* Points the event at the work queued on the stream so far. */
 HT_API ht_status ht_event_record(ht_event* event, ht_stream* stream);
 
+/* The same, and it notes when the stream comes this far. Waiting for such an event is slower on
+ * a GPU. */
+HT_API ht_status ht_event_record_time(ht_event* event, ht_stream* stream);
+
+/* Waits for two events that noted their times on one device, and gives the second's less the
+ * first's. */
+HT_API ht_status ht_event_seconds(const ht_event* first, const ht_event* second, double* seconds);
+
 /* Waits for the event's work, and returns its failure if it had one. */
 HT_API ht_status ht_event_sync(const ht_event* event);
 

@@ -1,10 +1,12 @@
 """The scripts of examples/, on tiny pipelines, under the launchers that their users have."""
 
 import json
+import logging
 import os
 import runpy
 import subprocess
 import sys
+import time
 
 import diffusers
 import numpy as np
@@ -12,6 +14,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from caches import write_photos
 from forks import free_port, run_ranks
 from PIL import Image
 from sharded import chain, digest, error, plain_loss, train, weights
@@ -140,6 +143,56 @@ def test_dmd2_under_torchrun_equals_one_rank(tmp_path):
         for each in ("a", "b", "sdxl")
     )
     assert digest(first) == digest(second) and 1e-3 < error(first, start) < 0.1
+
+
+def flux_with_a_slow_rank_0(arguments, seconds):
+    """Returns the warnings that this rank logged."""
+    usual, warnings = diffusers.FluxControlNetModel.from_config, []
+
+    def slowly(*arguments, **named):
+        if arguments[0]["_class_name"] == "FluxTransformer2DModel":
+            time.sleep(seconds)
+        return usual(*arguments, **named)
+
+    diffusers.FluxControlNetModel.from_config = slowly
+    logging.getLogger("halotile").addFilter(lambda record: warnings.append(record.getMessage()))
+    run_script("flux_controlnet.py", arguments)
+    return warnings
+
+
+def test_flux_controlnet_outlasts_a_rank_that_works_alone_and_equals_one_rank(tmp_path):
+    clip = transformers.CLIPTextConfig(hidden_size=24, bos_token_id=1, eos_token_id=2, **TEXT)
+    t5 = transformers.T5Config(vocab_size=8, d_model=32, d_ff=16, num_layers=1, num_heads=2)
+    model = save_pipeline(
+        tmp_path / "flux",
+        transformer=build("flux"),
+        vae=build("kl_vae", shift_factor=0.1),
+        text_encoder=transformers.CLIPTextModel(clip),
+        text_encoder_2=transformers.T5EncoderModel(t5),
+        tokenizer=tokenizer(),
+        tokenizer_2=tokenizer(),
+    )
+    data = write_photos(tmp_path / "data", 5)
+    controls = write_photos(tmp_path / "controls", 5, [(33, 50)])
+    usual = ["--model", model, "--data", data, "--controls", controls, "--pixels=32", "--lr=1e-3"]
+    usual += ["--layers=1", "--single-layers=1", "--microbatches=3"]
+
+    limit = 4
+    limits = {"HALOTILE_LATE_SECONDS": limit, "HALOTILE_WARNING_SECONDS": 1}
+    arguments = [*usual, "--steps=3", "--out", tmp_path / "a"]
+    _, *waiting = run_ranks(3, flux_with_a_slow_rank_0, arguments, 3 * limit, variables=limits)
+    for warnings in waiting:
+        told = [each for each in warnings if "copying the transformer's blocks" in each]
+        assert len(told) > 2 * limit and all("rank 0" in each for each in told)
+    for steps in (2, 3):
+        arguments = [*usual, f"--steps={steps}", "--recompute", "--out", tmp_path / "b"]
+        run_ranks(1, run_script, "flux_controlnet.py", arguments)
+    first, second, start = (
+        result(diffusers.FluxControlNetModel, tmp_path / each)
+        for each in ("a/controlnet", "b/controlnet", "a/start")
+    )
+    assert digest(first) == digest(second) and 1e-3 < error(first, start) < 0.1
+    assert torch.equal(start["x_embedder.weight"], build("flux").x_embedder.weight)
 
 
 def with_accelerator():

@@ -37,6 +37,24 @@ TEST_F(Streams, CallReturnsBeforeItsWorkIsDone) {
   }));
 }
 
+TEST_F(Streams, EventsNoteWhenTheStreamCameToThem) {
+  using Clock = std::chrono::steady_clock;
+  constexpr std::chrono::duration<double> kPause(0.02);
+  for (const Stream& stream : {first, Stream({.immediate = 1})}) {
+    const Event before, after;
+    const auto start = Clock::now();
+    stream.finish(ht_event_record_time(before, stream));
+    std::this_thread::sleep_for(kPause);
+    check(ht_event_record_time(after, stream));
+    double seconds = 0;
+    check(ht_event_seconds(before, after, &seconds));
+    EXPECT_GE(seconds, kPause.count());
+    EXPECT_LE(seconds, std::chrono::duration<double>(Clock::now() - start).count());
+    EXPECT_EQ(ht_event_seconds(before, Event(stream), &seconds), HT_INVALID_ARGUMENT);
+    EXPECT_THAT(ht_last_error(), testing::HasSubstr("second has noted no time"));
+  }
+}
+
 TEST_F(Streams, OneDoesNotWaitForAnother) {
   EXPECT_TRUE(happens_at_least_once([&] {
     slow.queue_on(first);

@@ -7,6 +7,13 @@ def data(tmp_path_factory):
     return write_pictures(tmp_path_factory.mktemp("data"))
 
 
+@pytest.fixture(scope="session")
+def cache(tmp_path_factory):
+    from caches import make_cache
+
+    return make_cache(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture
 def work(tmp_path, data):
     workspace = Workspace(tmp_path, data)

@@ -16,6 +16,13 @@ BUILD = ROOT / os.environ.get("HALOTILE_BUILD", "build")
 PROGRAM = BUILD / "bin" / "halotile"
 DEMO = ROOT / "examples" / "fashion.yaml"
 WEIGHTS = "model/unet/diffusion_pytorch_model.safetensors"
+MEASURED = [
+    "images_per_second",
+    "memory_mib",
+    "seconds_left",
+    "data_wait_seconds",
+    "rank_wait_seconds",
+]
 PATIENCE = 120  # seconds; only a hang takes this long
 
 TINY_MODEL = {
@@ -156,9 +163,15 @@ class Workspace:
         path = self.out / "metrics.jsonl"
         return path.read_bytes().count(b"\n") if path.exists() else 0
 
+    def log(self, name):
+        text = (self.out / name).read_text() if (self.out / name).is_file() else ""
+        return [json.loads(line) for line in text.split("\n")[:-1]]
+
     def metrics(self):
-        path = self.out / "metrics.jsonl"
-        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+        return self.log("metrics.jsonl")
+
+    def evaluations(self):
+        return self.log("evaluation.jsonl")
 
     def checkpoint(self, step):
         return self.out / "checkpoints" / f"step-{step:06}"
@@ -168,12 +181,13 @@ class Workspace:
 
     def results(self):
         """Everything that promises to be the same however the run was shared out or broken up."""
-        metrics = [line | {"images_per_second": None} for line in self.metrics()]
+        metrics = [line | dict.fromkeys(MEASURED) for line in self.metrics()]
         files = [
             self.out / WEIGHTS,
-            self.out / "evaluation.json",
             self.out / "loss.svg",
             *(self.out / "samples").glob("*.png"),
             *self.checkpoint(metrics[-1]["step"]).iterdir(),
         ]
-        return {"metrics": metrics} | {path.name: path.read_bytes() for path in files}
+        return {"metrics": metrics, "evaluation": self.evaluations()[-1]} | {
+            path.name: path.read_bytes() for path in files
+        }

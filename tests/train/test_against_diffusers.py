@@ -61,7 +61,8 @@ def replay(unet, scheduler, trace):
     """Returns the prediction and the loss, and leaves the gradients in the model."""
     pixels, noise, timesteps = trace["pixels"], trace["noise"], trace["timesteps"].long()
     labels = trace["labels"].long() if len(trace["labels"]) else None
-    prediction = unet(scheduler.add_noise(pixels, noise, timesteps), timesteps, labels).sample
+    noisy = scheduler.add_noise(pixels, noise, timesteps)
+    prediction = unet(noisy, timesteps, trace.get("text", labels)).sample
     target = noise
     if scheduler.config.prediction_type == "v_prediction":
         target = scheduler.get_velocity(pixels, noise, timesteps)
@@ -71,12 +72,16 @@ def replay(unet, scheduler, trace):
     return prediction.detach(), loss.item()
 
 
+def perturbed(model):
+    with torch.no_grad():
+        for parameter in model.parameters():  # norms start at exactly 1 and 0, which hides mistakes
+            parameter += 0.03 * torch.randn_like(parameter)
+    return model
+
+
 def save_random_pipeline(folder, model, **scheduler):
     torch.manual_seed(0)
-    unet = UNet2DModel(**model)
-    with torch.no_grad():
-        for parameter in unet.parameters():  # norms start at exactly 1 and 0, which hides mistakes
-            parameter += 0.03 * torch.randn_like(parameter)
+    unet = perturbed(UNet2DModel(**model))
     DDPMPipeline(unet, DDPMScheduler(**scheduler)).save_pretrained(folder)
     return folder
 

@@ -1,12 +1,12 @@
 """The program on a GPU: a real one if there is one, and otherwise the simulator's."""
 
-import json
 import os
 import re
 import shutil
 
 import pytest
 import torch
+from caches import precompute, read_store, text_workspace, write_photos
 from safetensors.torch import load_file
 from simulator import GPUSIM, needs_programs
 from support import BUILD, TINY_MODEL, WEIGHTS, Workspace, halotile, write_pictures
@@ -60,8 +60,39 @@ def test_three_steps_match_the_cpu(tmp_path, data):
         for work in (gpu, cpu)
     )
     assert relative_error(ours, theirs) < TOLERANCE
-    ours, theirs = (json.loads((work.out / "evaluation.json").read_text()) for work in (gpu, cpu))
+    ours, theirs = (work.evaluations()[-1]["loss"] for work in (gpu, cpu))
     assert ours == pytest.approx(theirs, rel=TOLERANCE)
+
+
+def test_stable_diffusion_matches_the_cpu(tmp_path, cache):
+    settings = {"steps": 3, "batch": 1, "eval_samples": 1, "eval_every": 2, "sample_rows": 0}
+    settings |= {"ema_decay": 0.9, "gradient_checkpointing": True, "trace": True}
+    gpu = text_workspace(tmp_path / "gpu", cache, device="cuda", **settings)
+    gpu.under = on_gpu()
+    gpu.train()
+    cpu = text_workspace(tmp_path / "cpu", cache, **settings).train()
+    for line in cpu.metrics():
+        ours, theirs = (read_trace(work, line["step"]) for work in (gpu, cpu))
+        for key, wanted in theirs.items():
+            assert relative_error(ours[key], wanted, 0.01 * line["gradient_norm"]) < TOLERANCE, key
+    ours, theirs = ([line["loss"] for line in work.evaluations()] for work in (gpu, cpu))
+    assert ours == pytest.approx(theirs, rel=TOLERANCE) and len(ours) == 2
+
+    options = ["--prompt=photo 1", "--rows=1", "--steps=2", "--sampler=dpm++", "--guidance=1"]
+    for device, under in (("cuda", on_gpu()), ("cpu", ())):
+        out = tmp_path / f"{device}.safetensors"
+        halotile("sample", gpu.out, "-o", out, "--device", device, *options, under=under)
+    ours, theirs = (load_file(tmp_path / f"{each}.safetensors") for each in ("cuda", "cpu"))
+    assert relative_error(ours["pixels"], theirs["pixels"]) < TOLERANCE
+
+
+def test_precomputed_latents_match_the_cpus(tmp_path, cache):
+    photos = write_photos(tmp_path / "photos", 1)
+    for device, under in (("cuda", on_gpu()), ("cpu", ())):
+        precompute(cache, photos, tmp_path / device, "--device", device, size=16, under=under)
+    ours, theirs = (read_store(tmp_path / each / "latents")[2] for each in ("cuda", "cpu"))
+    assert len(theirs) == 2
+    assert all(relative_error(ours[key], wanted) < TOLERANCE for key, wanted in theirs.items())
 
 
 @pytest.mark.parametrize("precision", HALVES)

@@ -59,7 +59,7 @@ def share_that_look_like_their_column(grid, pictures, labels):
 def test_the_recipe_reaches_pytorchs_loss(tmp_path, steps, target, least_share):
     halotile("train", DEMO, f"out={tmp_path}", f"steps={steps}", "max_minutes=0", timeout=1800)
     pictures, labels = held_out_set()
-    reported = json.loads((tmp_path / "evaluation.json").read_text())["loss"]
+    reported = json.loads((tmp_path / "evaluation.jsonl").read_text())["loss"]
     assert reported < 1.02 * target
     recomputed = loss_in_diffusers(tmp_path / "model", pictures[:1024], labels[:1024])
     assert recomputed == pytest.approx(reported, rel=0.04)

@@ -6,9 +6,11 @@ import pytest
 from simulator import GPUSIM, needs_programs
 from support import DEMO, halotile
 
+SD2 = DEMO.with_name("sd2.yaml")
 
-def plan(*arguments, status=0):
-    said = halotile("plan", DEMO, *arguments, status=status)
+
+def plan(*arguments, status=0, config=DEMO):
+    said = halotile("plan", config, *arguments, status=status)
     header, *rows = (line.split() for line in said.splitlines() if line.startswith(" "))
     return [dict(zip(header, row, strict=True)) for row in rows], said
 
@@ -29,6 +31,15 @@ def test_the_microbatch_is_halved_until_it_fits():
     least = min(float(row["total"]) for row in plan(*settings, "--memory=1TB")[0])
     assert "microbatch=32\n" in plan(*settings, f"--memory={int(least) - 1}MiB")[1]
     assert "Nothing fits" in plan(*settings, "--memory=1MiB", status=1)[1]
+
+
+def test_sd2_fits_eight_cards_and_gradient_checkpointing_shrinks_it():
+    (plain, said), (recomputed, _) = (
+        plan("--cards=8", "--memory=24GB", f"gradient_checkpointing={each}", config=SD2)
+        for each in (False, True)
+    )
+    assert "865910724 parameters" in said and "sharding=gradients microbatch=32" in said
+    assert float(recomputed[0]["activations"]) < 0.4 * float(plain[0]["activations"])
 
 
 def test_a_batch_far_beyond_this_machine_allocates_nothing():

@@ -10,7 +10,7 @@
 namespace train {
 namespace {
 
-constexpr const char* kClearLine = "\r\x1b[K";
+constexpr const char* kClearLine = "\r\x1b[J";  // and what is below it
 
 bool on_terminal() { return isatty(STDERR_FILENO) != 0; }
 
@@ -53,7 +53,7 @@ std::string duration_text(double seconds) {
 ProgressBar::ProgressBar(std::string title, int64_t done, int64_t total, bool visible)
     : title_(std::move(title)), first_(done), total_(total), visible_(visible) {}
 
-void ProgressBar::update(int64_t done, const std::string& details) {
+void ProgressBar::update(int64_t done, const std::string& details, const std::string& more) {
   const double now = running_.seconds();
   const bool is_last = done == total_;
   const bool is_due = last_drawn_ < 0 || now - last_drawn_ >= (on_terminal() ? 0.1 : 10);
@@ -70,9 +70,11 @@ void ProgressBar::update(int64_t done, const std::string& details) {
   const std::string line = concat(title_, " [", std::string(filled, '#'),
                                   std::string(width - filled, '.'), "] ", figures);
   if (is_last || !on_terminal())
-    print_line(line);
-  else
-    std::fputs((kClearLine + line.substr(0, terminal_width() - 1)).c_str(), stderr);
+    return print_line(line + (more.empty() ? "" : on_terminal() ? "\n" : "  ") + more);
+  const auto fitted = [](const std::string& text) { return text.substr(0, terminal_width() - 1); };
+  constexpr const char* kUp = "\x1b[A";
+  std::fputs((kClearLine + fitted(line) + (more.empty() ? "" : "\n" + fitted(more) + kUp)).c_str(),
+             stderr);
 }
 
 }  // namespace train

@@ -32,11 +32,12 @@ class Stopwatch {
   Clock::time_point start_ = Clock::now();
 };
 
-// Redraws one line on a terminal. In a log, it adds a line every ten seconds.
+// Redraws itself on a terminal. In a log, it adds a line every ten seconds.
 class ProgressBar {
  public:
   ProgressBar(std::string title, int64_t done, int64_t total, bool visible);
-  void update(int64_t done, const std::string& details = "");
+  // On a terminal, `more` has a line of its own.
+  void update(int64_t done, const std::string& details = "", const std::string& more = "");
 
  private:
   std::string title_;

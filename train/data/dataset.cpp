@@ -5,6 +5,7 @@
 #include <charconv>
 #include <cmath>
 #include <set>
+#include <utility>
 
 #include "train/base/console.hpp"
 #include "train/data/workers.hpp"
@@ -35,13 +36,9 @@ void add_text(Checksum& checksum, const std::string& text) {
   checksum.add(std::as_bytes(std::span(text.c_str(), text.size() + 1)));
 }
 
-struct Checked {
-  uint32_t crc32 = 0;
-  std::string problem;
-};
-
-std::vector<Checked> check_each(std::vector<Sample>& samples) {
-  std::vector<Checked> all(samples.size());
+// Returns what is wrong with each, if anything.
+std::vector<std::string> check_each(std::vector<Sample>& samples) {
+  std::vector<std::string> all(samples.size());
   std::atomic<size_t> next = 0;
   const auto check_some = [&] {
     for (size_t index = next++; index < samples.size(); index = next++) {
@@ -50,9 +47,9 @@ std::vector<Checked> check_each(std::vector<Sample>& samples) {
         samples[index].size = check_picture(bytes);
         Checksum checksum;
         add_text(checksum, bytes);
-        all[index].crc32 = checksum.crc32;
+        samples[index].crc32 = checksum.crc32;
       } catch (const Error& error) {
-        all[index].problem = concat(samples[index].name(), " ", error.what());
+        all[index] = concat(samples[index].name(), " ", error.what());
       }
     }
   };
@@ -75,8 +72,22 @@ std::vector<Checked> check_each(std::vector<Sample>& samples) {
 
 Dataset Dataset::open(const fs::path& data, const Options& options) {
   if (!fs::exists(data))
-    fail("data is ", data,
-         ", which does not exist; it must be a folder of pictures, a tar file or an IDX file");
+    fail("data is ", data, ", which does not exist; it must be ",
+         options.text_width > 0 ? "" : "a folder of pictures, a tar file, an IDX file or ",
+         "a cache from halotile precompute");
+  if (LatentCache::lies_in(data)) {
+    Dataset dataset;
+    dataset.source_ = data;
+    dataset.latents_ = std::make_shared<LatentCache>(data);
+    if (options.text_width > 0)
+      dataset.texts_ = std::make_shared<TextCache>(data, options.text_width);
+    dataset.take_cached(false, options, nullptr);
+    if (dataset.samples_.empty()) fail("the cache in ", data, " has nothing to train on");
+    return dataset;
+  }
+  if (options.text_width > 0)
+    fail("the model takes text, so data must be a cache, but ", data,
+         " is not; make one with halotile precompute and python -m halotile.embed");
   if (const auto idx = is_tar(data) ? std::nullopt : find_idx_pictures(data))
     return of_idx(*idx, options.labels);
   const bool is_split = fs::is_directory(data / kTrainingFolder) &&
@@ -90,11 +101,64 @@ std::optional<Dataset> Dataset::held_out(const Options& options) const {
     const auto path = find_held_out_idx(source_);
     return path ? std::optional(of_idx(*path, options.labels)) : std::nullopt;
   }
+  if (latents_) {
+    Dataset dataset;
+    dataset.source_ = source_, dataset.latents_ = latents_, dataset.texts_ = texts_;
+    dataset.take_cached(true, options, this);
+    return dataset.samples_.empty() ? std::nullopt : std::optional(std::move(dataset));
+  }
   const fs::path folder = (source_ / "").parent_path();
   for (const char* name : {"validation", "val", "test"})
     if (folder.filename() == kTrainingFolder && fs::is_directory(folder.parent_path() / name))
       return of_files(folder.parent_path() / name, options, this);
   return std::nullopt;
+}
+
+Dataset Dataset::split_off(int64_t count) {
+  if (idx_)
+    fail("hold_out is ", count, ", but an IDX set holds out its t10k or test file; remove it");
+  if (count >= size())
+    fail("hold_out is ", count, ", but must be less than the ", size(), " pictures in ", source_);
+  const std::vector<Sample> samples = std::exchange(samples_, {});
+  const std::vector<int64_t> labels = std::exchange(labels_, {});
+  Dataset part = *this;
+  for (int64_t index = 0, total = std::ssize(samples); index < total; ++index) {
+    Dataset& owner = (index + 1) * count / total > index * count / total ? part : *this;
+    owner.samples_.push_back(samples[index]);
+    if (!labels.empty()) owner.labels_.push_back(labels[index]);
+  }
+  return part;
+}
+
+void Dataset::require_pictures(const char* command) const {
+  if (latents_) fail(source_, " is a cache of latents, but ", command, " needs the pictures");
+}
+
+void Dataset::take_cached(bool held_out, const Options& options, const Dataset* training) {
+  Checksum checksum;
+  for (const LatentCache::Row& row : latents_->rows()) {
+    if (row.is_held_out != held_out) continue;
+    add_text(checksum, row.entry);
+    add_text(checksum, samples_.emplace_back(row.sample).description.caption.value_or(""));
+  }
+  if (samples_.empty()) return;
+  fingerprint_ = concat(samples_.size(), " latents with crc32 ", checksum.crc32, " from ",
+                        latents_->maker(), ", times ", latents_->notes().scaling_factor);
+  add_labels(options.labels, training);
+  if (texts_) check_captions(!held_out);
+}
+
+void Dataset::check_captions(bool warns) const {
+  std::vector<const Sample*> silent;
+  for (const Sample& sample : samples_) {
+    const std::string caption = sample.description.caption.value_or("");
+    if (!texts_->has(caption))
+      fail("the caption of ", sample.name(), " has no embedding; run ", texts_->command());
+    if (caption.empty()) silent.push_back(&sample);
+  }
+  if (warns && !silent.empty())
+    say("warning: ", silent.size(), " of the ", size(), " pictures, such as ", silent.front()->key,
+        ", have no caption, and are trained with the empty one");
 }
 
 Dataset Dataset::of_idx(const fs::path& pictures, Labels labels) {
@@ -119,22 +183,26 @@ Dataset Dataset::of_files(const fs::path& path, const Options& options, const Da
     fail(path,
          " has no whole PNG, JPEG or WebP picture, and no file named like "
          "train-images-idx3-ubyte.gz");
-  dataset.number_labels(options.labels, training);
-  Checksum labels;
-  labels.add(std::as_bytes(std::span(dataset.labels_)));
-  if (!dataset.labels_.empty()) dataset.fingerprint_ += concat(", and labels with ", labels.crc32);
+  dataset.add_labels(options.labels, training);
   return dataset;
 }
 
-void Dataset::check_pictures(Listing listing, const Options& options) {
-  const std::vector<Checked> checked = check_each(listing.samples);
+void Dataset::add_labels(Labels wanted, const Dataset* training) {
+  number_labels(wanted, training);
   Checksum checksum;
-  for (size_t index = 0; index < checked.size(); ++index) {
-    if (!checked[index].problem.empty()) {
-      listing.problems.push_back(checked[index].problem);
+  checksum.add(std::as_bytes(std::span(labels_)));
+  if (!labels_.empty()) fingerprint_ += concat(", and labels with ", checksum.crc32);
+}
+
+void Dataset::check_pictures(Listing listing, const Options& options) {
+  const std::vector<std::string> problems = check_each(listing.samples);
+  Checksum checksum;
+  for (size_t index = 0; index < problems.size(); ++index) {
+    if (!problems[index].empty()) {
+      listing.problems.push_back(problems[index]);
       continue;
     }
-    checksum.add(std::as_bytes(std::span(&checked[index].crc32, 1)));
+    checksum.add(std::as_bytes(std::span(&listing.samples[index].crc32, 1)));
     add_text(
         checksum,
         samples_.emplace_back(std::move(listing.samples[index])).description.caption.value_or(""));
@@ -195,7 +263,13 @@ Size Dataset::size_of(int64_t index) const {
 }
 
 Sample Dataset::sample(int64_t index) const {
-  return idx_ ? Sample{.key = std::to_string(index), .size = size_of(index)} : samples_[index];
+  if (!idx_) return samples_[index];
+  const std::vector<uint8_t> levels = picture(index).levels;
+  Checksum checksum;
+  checksum.add(std::as_bytes(std::span(levels)));
+  Sample sample{std::to_string(index), {source_, 0, 0}, {}, size_of(index), checksum.crc32};
+  if (!labels_.empty()) sample.description.label = std::to_string(labels_[index]);
+  return sample;
 }
 
 Picture Dataset::picture(int64_t index) const {

@@ -1,16 +1,44 @@
 #include "train/data/examples.hpp"
 
+#include <numeric>
+
+#include "train/data/draw.hpp"
+
 namespace train {
 namespace {
 
 // Above every seed that a config can give, so no run trains on the held-out noise.
 constexpr uint64_t kHeldOutSeed = uint64_t{1} << 63;
 
-double fraction(uint64_t bits) { return static_cast<double>(bits >> 11) * 0x1p-53; }
+Loaded load_example(const Dataset& dataset, const Framing& framing, int64_t picture, uint64_t seed,
+                    int64_t number, bool drops_caption) {
+  const uint64_t bits = draw(seed, Purpose::framing, number);
+  const Crop crop{framing.crops_at_random ? fraction(bits) : 0.5, framing.flips && bits % 2 == 1};
+  const LatentCache* latents = dataset.latents();
+  if (latents == nullptr)
+    return {fit_picture(dataset.picture(picture), dataset.fitted_size(picture, framing.buckets),
+                        framing.channels, crop)};
+  const Sample sample = dataset.sample(picture);
+  Loaded loaded{latents->sample(sample.row, crop.is_flipped, seed, number)};
+  if (const TextCache* texts = dataset.texts())
+    loaded.text = texts->embedding(drops_caption ? "" : sample.description.caption.value_or(""));
+  return loaded;
+}
 
-void add(Examples& examples, const Dataset& dataset, int64_t picture,
-         const std::vector<float>& pixels, int64_t number, int64_t timestep) {
-  examples.pixels.insert(examples.pixels.end(), pixels.begin(), pixels.end());
+Examples begin_examples(const Dataset& dataset, Shape shape, uint64_t seed) {
+  Examples examples{.shape = std::move(shape), .seed = seed};
+  examples.pixels.reserve(element_count(examples.shape));
+  if (const TextCache* texts = dataset.texts()) {
+    examples.text_shape = {examples.shape[0], texts->length(), texts->width()};
+    examples.text.reserve(element_count(examples.text_shape));
+  }
+  return examples;
+}
+
+void add(Examples& examples, const Dataset& dataset, int64_t picture, const Loaded& loaded,
+         int64_t number, int64_t timestep) {
+  examples.pixels.insert(examples.pixels.end(), loaded.pixels.begin(), loaded.pixels.end());
+  examples.text.insert(examples.text.end(), loaded.text.begin(), loaded.text.end());
   if (!dataset.labels().empty()) examples.labels.push_back(dataset.labels()[picture]);
   examples.timesteps.push_back(timestep);
   examples.numbers.push_back(number);
@@ -25,19 +53,19 @@ TrainingExamples::TrainingExamples(const Dataset& dataset, const Framing& framin
       order_(dataset, framing.buckets, options.seed, options.batch),
       workers_(dataset.fixed_shape() ? 0 : workers_for(options.ranks)) {}
 
-std::vector<float> TrainingExamples::pixels_of(int64_t picture, int64_t number) const {
-  const uint64_t bits = draw(options_.seed, Purpose::framing, number);
-  const Crop crop{framing_.crops_at_random ? fraction(bits) : 0.5, framing_.flips && bits % 2 == 1};
-  return fit_picture(dataset_.picture(picture), framing_.buckets.nearest(dataset_.size_of(picture)),
-                     framing_.channels, crop);
+bool TrainingExamples::drops_condition(int64_t number) const {
+  return fraction(draw(options_.seed, Purpose::dropout, number)) < options_.dropout;
+}
+
+Loaded TrainingExamples::load(int64_t picture, int64_t number) const {
+  return load_example(dataset_, framing_, picture, options_.seed, number, drops_condition(number));
 }
 
 void TrainingExamples::prepare(Span numbers) {
   if (dataset_.fixed_shape()) return;  // they are in memory already
   for (int64_t number = numbers.first; number < numbers.first + numbers.count; ++number) {
     const int64_t picture = order_.picture_for(number);
-    prepared_[number] = {picture,
-                         workers_.submit([=, this] { return pixels_of(picture, number); })};
+    prepared_[number] = {picture, workers_.submit([=, this] { return load(picture, number); })};
   }
 }
 
@@ -46,34 +74,51 @@ Shape TrainingExamples::shape_of(Span numbers) {
   const int64_t picture = ready != prepared_.end() ? ready->second.picture
                           : numbers.count > 0      ? order_.picture_for(numbers.first)
                                                    : 0;
-  const Size size = framing_.buckets.nearest(dataset_.size_of(picture));
+  const Size size = dataset_.fitted_size(picture, framing_.buckets);
   return {numbers.count, size.height, size.width, framing_.channels};
 }
 
 Examples TrainingExamples::take(Span numbers) {
-  Examples examples{.shape = shape_of(numbers), .seed = options_.seed};
-  examples.pixels.reserve(element_count(examples.shape));
+  Examples examples = begin_examples(dataset_, shape_of(numbers), options_.seed);
   for (int64_t number = numbers.first; number < numbers.first + numbers.count; ++number) {
     const auto ready = prepared_.extract(number);
     const int64_t picture = ready ? ready.mapped().picture : order_.picture_for(number);
     const uint64_t timestep = draw(options_.seed, Purpose::timestep, number) % options_.timesteps;
-    add(examples, dataset_, picture,
-        ready ? ready.mapped().pixels.get() : pixels_of(picture, number), number,
-        static_cast<int64_t>(timestep));
-    if (!examples.labels.empty() &&
-        fraction(draw(options_.seed, Purpose::label_dropout, number)) < options_.label_dropout)
+    add(examples, dataset_, picture, ready ? ready.mapped().loaded.get() : load(picture, number),
+        number, static_cast<int64_t>(timestep));
+    if (!examples.labels.empty() && drops_condition(number))
       examples.labels.back() = options_.no_class_label;
   }
   return examples;
 }
 
-Examples held_out_examples(const Dataset& dataset, Span pictures, int64_t total, int64_t timesteps,
-                           Size size, int64_t channels) {
-  Examples examples{.shape = {pictures.count, size.height, size.width, channels},
-                    .seed = kHeldOutSeed};
-  for (int64_t picture = pictures.first; picture < pictures.first + pictures.count; ++picture)
-    add(examples, dataset, picture, fit_picture(dataset.picture(picture), size, channels), picture,
-        (2 * picture + 1) * timesteps / (2 * total));
+HeldOutExamples::HeldOutExamples(const Dataset& dataset, int64_t count, int64_t timesteps,
+                                 Size size, int64_t channels)
+    : dataset_(dataset),
+      framing_{Buckets(size), channels},
+      timesteps_(timesteps),
+      pictures_(count) {
+  const auto size_of = [&](int64_t picture) {
+    return dataset.fitted_size(picture, framing_.buckets);
+  };
+  std::iota(pictures_.begin(), pictures_.end(), 0);
+  std::ranges::stable_sort(pictures_, {}, size_of);
+  for (int64_t place = 0; place < count; ++place) {
+    if (place == 0 || size_of(pictures_[place]) != size_of(pictures_[place - 1]))
+      groups_.push_back({place, 0});
+    ++groups_.back().count;
+  }
+}
+
+Examples HeldOutExamples::take(Span places) const {
+  const Size size =
+      dataset_.fitted_size(places.count > 0 ? pictures_[places.first] : 0, framing_.buckets);
+  Examples examples = begin_examples(
+      dataset_, {places.count, size.height, size.width, framing_.channels}, kHeldOutSeed);
+  for (const int64_t picture : std::span(pictures_).subspan(places.first, places.count))
+    add(examples, dataset_, picture,
+        load_example(dataset_, framing_, picture, kHeldOutSeed, picture, false), picture,
+        (2 * picture + 1) * timesteps_ / (2 * count()));
   return examples;
 }
 

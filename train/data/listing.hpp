@@ -22,7 +22,9 @@ struct Sample {
   std::string key;  // its path in the folder, or its name in a tar file
   Place place;
   Description description;
-  Size size;  // upright; unknown until it is checked
+  Size size;  // upright; this and the checksum are unknown until it is checked
+  uint32_t crc32 = 0;
+  int64_t row = 0;  // in a cache
 
   std::string name() const;  // for messages
 };

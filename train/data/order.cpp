@@ -3,25 +3,15 @@
 #include <map>
 #include <numeric>
 
-namespace train {
+#include "train/data/draw.hpp"
 
-// By SplitMix64's finaliser.
-uint64_t draw(uint64_t seed, Purpose purpose, uint64_t first, uint64_t second) {
-  uint64_t state = 0;
-  for (const uint64_t word : {seed, static_cast<uint64_t>(purpose), first, second}) {
-    state = (state ^ word) + 0x9e3779b97f4a7c15;
-    state = (state ^ state >> 30) * 0xbf58476d1ce4e5b9;
-    state = (state ^ state >> 27) * 0x94d049bb133111eb;
-    state ^= state >> 31;
-  }
-  return state;
-}
+namespace train {
 
 Order::Order(const Dataset& dataset, const Buckets& buckets, uint64_t seed, int64_t batch)
     : seed_(seed), batch_(batch), pictures_(dataset.size()) {
   std::map<Size, std::vector<int64_t>> by_size;
   for (int64_t picture = 0; picture < pictures_ && !dataset.fixed_shape(); ++picture)
-    by_size[buckets.nearest(dataset.size_of(picture))].push_back(picture);
+    by_size[dataset.fitted_size(picture, buckets)].push_back(picture);
   if (by_size.size() <= 1) {
     epoch_length_ = pictures_;
     return;

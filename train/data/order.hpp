@@ -1,14 +1,9 @@
 // Which picture each example of a run is. It follows from the seed and the example's number alone.
 #pragma once
 
-#include "train/base/purpose.hpp"
 #include "train/data/dataset.hpp"
-#include "train/data/resize.hpp"
 
 namespace train {
-
-// A hash of the arguments.
-uint64_t draw(uint64_t seed, Purpose purpose, uint64_t first, uint64_t second = 0);
 
 // Each epoch has every picture, in a new order. With one bucket, a batch may span two epochs, so
 // none is short. With more, a batch is of one bucket, whose last batch is filled from its start.

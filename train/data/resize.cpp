@@ -93,11 +93,20 @@ std::vector<float> fit_picture(const Picture& picture, Size size, int64_t channe
   return result;
 }
 
+std::vector<float> as_planes(const std::vector<float>& pixels, int64_t channels) {
+  const int64_t plane = std::ssize(pixels) / channels;
+  std::vector<float> planes(pixels.size());
+  for (int64_t at = 0; at < std::ssize(pixels); ++at)
+    planes[at % channels * plane + at / channels] = pixels[at];
+  return planes;
+}
+
 Buckets Buckets::around(Size size, int64_t multiple) {
   constexpr int64_t kLongest = 4;
   const int64_t area = size.width * size.height;
   const auto eighth = static_cast<uint64_t>(std::sqrt(area) / 8);
-  const int64_t step = std::max(multiple, static_cast<int64_t>(std::bit_floor(eighth)));
+  const int64_t step =
+      std::max<int64_t>(static_cast<int64_t>(std::bit_floor(eighth)) / multiple, 1) * multiple;
   Buckets buckets(size);
   for (int64_t side = step; side * side <= kLongest * area; side += step)
     if (const int64_t other = area / side / step * step;

@@ -15,6 +15,9 @@ struct Crop {
 // result is [H,W,channels] in -1..1. `channels` is the picture's, or 1 for its luma.
 std::vector<float> fit_picture(const Picture& picture, Size size, int64_t channels, Crop crop = {});
 
+// From [H,W,channels] to [channels,H,W].
+std::vector<float> as_planes(const std::vector<float>& pixels, int64_t channels);
+
 // The sizes of about one area that pictures are sorted into, by their shapes.
 class Buckets {
  public:

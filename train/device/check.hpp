@@ -15,7 +15,8 @@ inline std::string last_reason() {
 // Throws the library's message.
 inline void check(ht_status status) {
   if (status == HT_OUT_OF_MEMORY)
-    fail(last_reason(), "; to use less, lower microbatch or set precision=bf16");
+    fail(last_reason(),
+         "; to use less, lower microbatch or set precision=bf16 or gradient_checkpointing=true");
   if (status != HT_OK) fail(ht_last_error());
 }
 

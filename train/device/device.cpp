@@ -60,7 +60,7 @@ Device::Stream Device::make_stream() const {
 
 Tensor Device::filled(const Shape& shape, float value) {
   Tensor tensor = empty(shape);
-  check(ht_fill(value, tensor.get(), stream()));
+  call(ht_fill, value, tensor.get());
   return tensor;
 }
 
@@ -119,7 +119,13 @@ Tensor Device::mix(const Tensor& alpha, const Tensor& a, const Tensor& beta, con
 }
 
 void Device::sum_over_ranks(const Tensor& tensor) const {
-  check(ht_all_reduce(group(), tensor.get(), HT_SUM, stream()));
+  wait_in(ht_all_reduce, group(), tensor.get(), HT_SUM);
+}
+
+bool Device::on_any_rank(bool is_true) {
+  const Tensor count = filled({1}, is_true ? 1 : 0);
+  sum_over_ranks(count);
+  return download(count).front() > 0;
 }
 
 ht_workspace Device::workspace(size_t bytes) {

@@ -8,6 +8,7 @@
 #include "train/device/check.hpp"
 #include "train/device/hardware.hpp"
 #include "train/device/pool.hpp"
+#include "train/device/wait_clock.hpp"
 
 namespace train {
 
@@ -66,12 +67,22 @@ class Device {
              ht_dtype dtype = HT_FLOAT32);
   // Where each element is zero on all ranks but one, this gathers them exactly.
   void sum_over_ranks(const Tensor& tensor) const;
+  bool on_any_rank(bool is_true);  // waits for the stream
 
   // Queues a call whose last argument is the stream.
   template <class Function, class... Arguments>
   void call(Function function, Arguments... arguments) const {
     if (!is_dry()) check(function(arguments..., stream()));
   }
+
+  // The same, for one in which the stream may wait for other ranks.
+  template <class Function, class... Arguments>
+  void wait_in(Function function, Arguments... arguments) const {
+    if (wait_clock_ == nullptr) return call(function, arguments...);
+    wait_clock_->time([&] { call(function, arguments...); });
+  }
+  // Null stops the timing.
+  void time_waits_with(WaitClock* clock) { wait_clock_ = clock; }
 
   // Queues an op that needs workspace.
   template <class Args>
@@ -99,6 +110,7 @@ class Device {
   Placement placement_;
   Scratch own_scratch_;
   Scratch* scratch_ = &own_scratch_;
+  WaitClock* wait_clock_ = nullptr;
   Pool uploads_, pinned_;
   std::unique_ptr<ht_group, decltype(&ht_group_destroy)> group_{nullptr, ht_group_destroy};
   std::unique_ptr<ht_event, decltype(&ht_event_destroy)> uploaded_{nullptr, ht_event_destroy};

@@ -6,6 +6,13 @@
 #include "train/device/check.hpp"
 
 namespace train {
+namespace {
+
+size_t gpu_bytes = 0, peak_gpu_bytes = 0;
+
+}  // namespace
+
+size_t peak_pooled_gpu_bytes() { return peak_gpu_bytes; }
 
 void* imaginary_memory(size_t bytes) {
   constexpr size_t kAlignment = 256;
@@ -34,6 +41,8 @@ Tensor Pool::take(const Shape& shape, ht_dtype dtype) {
     else
       check(ht_allocate(device_, bytes, &data));
     bytes_taken_ += bytes;
+    if (device_.type == HT_DEVICE_CUDA) gpu_bytes += bytes;
+    peak_gpu_bytes = std::max(peak_gpu_bytes, gpu_bytes);
   } else {
     data = buffers.idle.back();
     buffers.idle.pop_back();
@@ -53,6 +62,7 @@ void Pool::free_idle() noexcept {
   for (auto& [bytes, buffers] : by_size_) {
     if (!is_dry_)
       for (void* data : buffers.idle) ht_free(device_, data);
+    if (device_.type == HT_DEVICE_CUDA) gpu_bytes -= bytes * buffers.idle.size();
     buffers.idle.clear();
   }
 }

@@ -11,6 +11,9 @@ namespace train {
 // Overlaps no other, and must never be read.
 void* imaginary_memory(size_t bytes);
 
+// The most that this process's pools have held on a GPU.
+size_t peak_pooled_gpu_bytes();
+
 // Must outlive its tensors, and the work on them.
 class Pool {
  public:

@@ -12,6 +12,9 @@ struct Round {
   int contributors;  // the ranks from 0 that have some
 };
 
+// Called by all ranks between the rounds of long work, which it may end by throwing.
+using Pause = std::function<void()>;
+
 inline std::vector<Round> deal_rounds(int64_t samples, int64_t microbatch, const Device& device) {
   std::vector<Round> rounds;
   for (int64_t first = 0; first < samples; first += microbatch * device.ranks()) {

@@ -13,6 +13,11 @@ inline constexpr ht_device kHost{HT_DEVICE_CPU, 0};
 
 inline int64_t dtype_bytes(ht_dtype dtype) { return (dtype >> 8 & 0xff) / 8; }
 
+// From bf16 or fp16; any other precision is kept in fp32.
+inline ht_dtype dtype_named(const std::string& name) {
+  return name == "bf16" ? HT_BFLOAT16 : name == "fp16" ? HT_FLOAT16 : HT_FLOAT32;
+}
+
 class Tensor {
  public:
   Tensor() = default;

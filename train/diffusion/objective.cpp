@@ -2,12 +2,10 @@
 
 #include <numeric>
 
-#include "train/device/rounds.hpp"
-
 namespace train {
 namespace {
 
-enum Upload { kPictures, kNumbers, kLabels, kLevels };
+enum Upload { kPictures, kNumbers, kLabels, kLevels, kText };
 enum LevelRow { kTimestep, kSignal, kSpread, kMinusSpread, kLevelRows };
 
 }  // namespace
@@ -25,7 +23,8 @@ Tensors upload_examples(Device& device, const Schedule& schedule, const Examples
   }
   return {device.upload(examples.pixels, examples.shape), device.upload(examples.numbers),
           examples.labels.empty() ? Tensor() : device.upload(examples.labels),
-          device.upload(levels, {kLevelRows, count})};
+          device.upload(levels, {kLevelRows, count}),
+          examples.text.empty() ? Tensor() : device.upload(examples.text, examples.text_shape)};
 }
 
 NoisedExamples::NoisedExamples(Device& device, const Schedule& schedule, const Tensors& uploaded,
@@ -38,7 +37,7 @@ NoisedExamples::NoisedExamples(Device& device, const Schedule& schedule, const T
   };
   noise_ = device.random(pictures.shape(), uploaded[kNumbers], {.seed = seed}, Purpose::noise);
   inputs_ = {device.mix(level(kSignal), pictures, level(kSpread), noise_),
-             level(kTimestep).reshape({-1}), uploaded[kLabels]};
+             level(kTimestep).reshape({-1}), uploaded[kLabels], uploaded[kText]};
   target_ = schedule.config().predicts_velocity
                 ? device.mix(level(kSignal), noise_, level(kMinusSpread), pictures)
                 : noise_;
@@ -61,17 +60,19 @@ double mean_loss(std::span<const float> losses) {
 }
 
 double held_out_loss(const UNet& unet, const Parameters& parameters, const Schedule& schedule,
-                     const Dataset& dataset, int64_t count, int64_t microbatch) {
+                     const HeldOutExamples& held_out, int64_t microbatch, const Pause& pause) {
   Device& device = parameters.device();
-  const Tensor losses = device.filled({count}, 0);
-  for (const Round& round : deal_rounds(count, microbatch, device)) {
-    const NoisedExamples examples(
-        device, schedule,
-        held_out_examples(dataset, round.samples, count, schedule.config().timesteps,
-                          {unet.config().width, unet.config().height}, unet.config().channels));
-    if (const Tensor prediction = unet.predict(parameters, examples.inputs()))
-      examples.score(prediction, losses.slice(0, round.samples));
-    device.sync();  // bounds the staged uploads
+  const Tensor losses = device.filled({held_out.count()}, 0);
+  for (const Span group : held_out.groups()) {
+    for (const Round& round : deal_rounds(group.count, microbatch, device)) {
+      const Span places{group.first + round.samples.first, round.samples.count};
+      const NoisedExamples examples(device, schedule, held_out.take(places));
+      if (const Tensor prediction = unet.predict(parameters, examples.inputs()))
+        examples.score(prediction, losses.slice(0, places));
+      device.sync();  // bounds the staged uploads
+      pause();
+    }
+    device.trim();
   }
   device.sum_over_ranks(losses);
   return mean_loss(device.download(losses));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "train/data/examples.hpp"
+#include "train/device/rounds.hpp"
 #include "train/diffusion/schedule.hpp"
 #include "train/model/unet.hpp"
 
@@ -35,8 +36,8 @@ class NoisedExamples {
 // In fp64 and in order, so the same on any number of ranks.
 double mean_loss(std::span<const float> losses);
 
-// Collective. The mean over the first `count` pictures.
+// Collective.
 double held_out_loss(const UNet& unet, const Parameters& parameters, const Schedule& schedule,
-                     const Dataset& dataset, int64_t count, int64_t microbatch);
+                     const HeldOutExamples& held_out, int64_t microbatch, const Pause& pause);
 
 }  // namespace train

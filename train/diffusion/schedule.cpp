@@ -51,17 +51,35 @@ double beta_at(const ScheduleConfig& config, int64_t timestep) {
 
 }  // namespace
 
-// Other keys belong to samplers other than DDIM, which diffusers' own DDIM ignores too.
+ScheduleConfig ScheduleConfig::of_stable_diffusion() {
+  return {.betas = "scaled_linear",
+          .beta_start = 0.00085,
+          .beta_end = 0.012,
+          .predicts_velocity = false,
+          .clip_range = 0,
+          .ends_noiseless = false,
+          .steps_offset = 1};
+}
+
+// Other keys belong to other samplers, which diffusers' own DDIM ignores too.
 ScheduleConfig ScheduleConfig::read(Settings settings) {
   ScheduleConfig config{.betas = "linear", .predicts_velocity = false};
-  settings.choice("_class_name", {"DDPMScheduler", "DDIMScheduler"});
-  config.clip_range = settings.number("clip_sample_range", 1, 1e-6, 1e6);
+  const std::string kind =
+      settings.choice("_class_name", {"DDPMScheduler", "DDIMScheduler", "PNDMScheduler",
+                                      "EulerDiscreteScheduler", "EulerAncestralDiscreteScheduler",
+                                      "HeunDiscreteScheduler", "LMSDiscreteScheduler",
+                                      "DPMSolverMultistepScheduler", "DPMSolverSinglestepScheduler",
+                                      "DEISMultistepScheduler", "UniPCMultistepScheduler"});
+  settings.require_default("use_flow_sigmas", "false");
+  const bool clips =
+      settings.flag("clip_sample", kind == "DDPMScheduler" || kind == "DDIMScheduler");
+  config.clip_range = clips ? settings.number("clip_sample_range", 1, 1e-6, 1e6) : 0;
   read_process(config, settings);
   settings.require_default("trained_betas", "");
   settings.require_default("thresholding", "false");
   settings.require_default("rescale_betas_zero_snr", "false");
-  settings.require_default("set_alpha_to_one", "true");
-  config.trailing = settings.choice("timestep_spacing", {"leading", "trailing"}) == "trailing";
+  config.ends_noiseless = settings.flag("set_alpha_to_one", true);
+  config.spacing = settings.choice("timestep_spacing", {"leading", "trailing", "linspace"});
   config.steps_offset = settings.integer("steps_offset", 0, 0, 1);
   config.variance = settings.choice(
       "variance_type", {"fixed_small", "fixed_small_log", "fixed_large", "fixed_large_log"});
@@ -74,8 +92,8 @@ const char* ScheduleConfig::prediction_type() const {
   return predicts_velocity ? kVelocity : kEpsilon;
 }
 
-Json ScheduleConfig::to_json() const {
-  return {{"_class_name", "DDPMScheduler"},
+Json ScheduleConfig::to_json(const char* class_name) const {
+  return {{"_class_name", class_name},
           {"_diffusers_version", "0.35.0"},
           {"beta_schedule", betas},
           {"beta_start", beta_start},
@@ -84,7 +102,8 @@ Json ScheduleConfig::to_json() const {
           {"prediction_type", prediction_type()},
           {"clip_sample", clip_range > 0},
           {"clip_sample_range", clip_range > 0 ? clip_range : 1},
-          {"timestep_spacing", trailing ? "trailing" : "leading"},
+          {"timestep_spacing", spacing},
+          {"set_alpha_to_one", ends_noiseless},
           {"steps_offset", steps_offset},
           {"variance_type", variance}};
 }
@@ -97,17 +116,32 @@ Schedule::Schedule(ScheduleConfig config) : config_(std::move(config)) {
   }
 }
 
-std::vector<int64_t> Schedule::sampling_timesteps(int64_t steps) const {
-  const int64_t total = config_.timesteps;
-  const double gap = static_cast<double>(total) / static_cast<double>(steps);
-  std::vector<int64_t> timesteps(steps);
-  for (int64_t i = 0; i < steps; ++i) {
-    const int64_t leading = (steps - 1 - i) * (total / steps) + config_.steps_offset;
-    const int64_t trailing =
-        std::llrint(static_cast<double>(total) - static_cast<double>(i) * gap) - 1;
-    timesteps[i] = std::min(config_.trailing ? trailing : leading, total - 1);
+// As diffusers does: its DPM-Solver++ spaces one more timestep than it visits, and its DDIM strides
+// evenly, whatever the spacing.
+std::vector<Schedule::SamplingStep> Schedule::sampling_steps(Solver solver, int64_t count) const {
+  const int64_t total = config_.timesteps, points = count + (solver == Solver::dpm ? 1 : 0);
+  const auto ratio = [](int64_t a, int64_t b) {
+    return static_cast<double>(a) / static_cast<double>(b);
+  };
+  const auto timestep_of = [&](int64_t step) -> int64_t {
+    const int64_t point = points - 1 - step;
+    if (config_.spacing == "trailing")
+      return std::llrint(static_cast<double>(total) -
+                         static_cast<double>(step) * ratio(total, count)) -
+             1;
+    if (config_.spacing == "linspace")
+      return point == 0 ? 0
+                        : std::llrint(static_cast<double>(point) * ratio(total - 1, points - 1));
+    return std::min(point * (total / points) + config_.steps_offset, total - 1);
+  };
+  std::vector<SamplingStep> steps(count);
+  for (int64_t step = 0; step < count; ++step) {
+    const int64_t timestep = steps[step].timestep = timestep_of(step);
+    if (solver == Solver::dpm && step + 1 < count) steps[step].next = at(timestep_of(step + 1));
+    if (solver == Solver::ddim && (timestep >= total / count || !config_.ends_noiseless))
+      steps[step].next = at(std::max<int64_t>(timestep - total / count, 0));
   }
-  return timesteps;
+  return steps;
 }
 
 }  // namespace train

@@ -136,6 +136,12 @@ void copy_file_atomically(const fs::path& from, const fs::path& to) {
   file.commit();
 }
 
+void copy_if_changed(const fs::path& from, const fs::path& to) {
+  if (fs::is_regular_file(to) && checksum_of(from) == checksum_of(to)) return;
+  make_folders(to.parent_path());
+  copy_file_atomically(from, to);
+}
+
 void make_folders(const fs::path& path) {
   std::error_code error;
   fs::create_directories(path, error);

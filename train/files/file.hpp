@@ -54,6 +54,8 @@ class AtomicFile {
 
 void write_file(const fs::path& path, const std::string& contents);
 void copy_file_atomically(const fs::path& from, const fs::path& to);
+// Leaves a copy that is already there alone.
+void copy_if_changed(const fs::path& from, const fs::path& to);
 void make_folders(const fs::path& path);
 // Renames, and makes the new name survive a power cut.
 void rename_durably(const fs::path& from, const fs::path& to);

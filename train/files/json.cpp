@@ -49,6 +49,24 @@ std::string dump(const Json& value, int indent) {
   return value.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
 
+// Python writes these bare, as in the config of diffusers' DPM-Solver.
+std::string with_non_finite_quoted(const std::string& text) {
+  std::string result;
+  bool in_string = false;
+  for (size_t at = 0; at < text.size(); ++at) {
+    for (const std::string_view word : {"-Infinity", "Infinity", "NaN"}) {
+      if (in_string || text.compare(at, word.size(), word) != 0) continue;
+      result += concat('"', word, '"');
+      at += word.size();
+    }
+    if (at == text.size()) break;
+    result += text[at];
+    if (text[at] == '"') in_string = !in_string;
+    if (in_string && text[at] == '\\' && at + 1 < text.size()) result += text[++at];
+  }
+  return result;
+}
+
 }  // namespace
 
 Json parse_json(const std::string& text, const std::string& source) {
@@ -87,7 +105,9 @@ Json parse_yaml(const std::string& text, const std::string& source) {
   }
 }
 
-Json read_json(const fs::path& path) { return parse_json(read_text(path), path.string()); }
+Json read_json(const fs::path& path) {
+  return parse_json(with_non_finite_quoted(read_text(path)), path.string());
+}
 
 void write_json(const fs::path& path, const Json& value) {
   write_file(path, dump(value, 2) + "\n");

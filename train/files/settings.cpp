@@ -171,8 +171,12 @@ int64_t Settings::integer(const std::string& key, int64_t fallback, int64_t low,
 
 double Settings::number(const std::string& key, double fallback, double low, double high) {
   const Json* value = find(key);
-  if (value == nullptr) return fallback;
-  const auto result = parse_number<double>(scalar(key, *value));
+  return value != nullptr ? to_number(key, *value, low, high) : fallback;
+}
+
+double Settings::to_number(const std::string& key, const Json& value, double low,
+                           double high) const {
+  const auto result = parse_number<double>(scalar(key, value));
   if (!result || !(*result >= low && *result <= high))
     refuse(key, concat("must be a number from ", low, " to ", high,
                        result ? "" : ", such as 0.5 or 1e-4"));
@@ -212,6 +216,27 @@ std::vector<int64_t> Settings::integers(const std::string& key, std::vector<int6
   return result;
 }
 
+std::vector<double> Settings::numbers(const std::string& key, std::vector<double> fallback,
+                                      double low, double high) {
+  const Json* value = find(key);
+  if (value == nullptr) return fallback;
+  std::vector<double> result;
+  for (const Json& item : list(key, *value)) result.push_back(to_number(key, item, low, high));
+  return result;
+}
+
+Settings::Names Settings::texts(const std::string& key) {
+  const Json* value = find(key);
+  if (value == nullptr) return {};
+  Names result;
+  for (const Json& item : *value) {
+    if (value->is_object() || item.is_structured() || item.is_null())
+      refuse(key, "must be a list of texts; put one that has a colon or brackets in quotes");
+    result.push_back(scalar(key, item));
+  }
+  return result;
+}
+
 Settings::Names Settings::choices(const std::string& key, Names fallback, const Names& choices) {
   const Json* value = find(key);
   if (value == nullptr) return fallback;
@@ -219,6 +244,8 @@ Settings::Names Settings::choices(const std::string& key, Names fallback, const 
   for (const Json& item : list(key, *value)) result.push_back(to_choice(key, item, choices));
   return result;
 }
+
+bool Settings::has(const std::string& key) const { return object_->contains(key); }
 
 bool Settings::is_null(const std::string& key) {
   return find(key) == nullptr && object_->contains(key);

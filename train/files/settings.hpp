@@ -30,9 +30,13 @@ class Settings {
   // A single value counts as a list of one.
   std::vector<int64_t> integers(const std::string& key, std::vector<int64_t> fallback, int64_t low,
                                 int64_t high);
+  std::vector<double> numbers(const std::string& key, std::vector<double> fallback, double low,
+                              double high);
+  Names texts(const std::string& key);  // none by default; a comma is part of a text
   Names choices(const std::string& key, Names fallback, const Names& choices);
 
-  bool is_null(const std::string& key);  // given, as null
+  bool has(const std::string& key) const;  // which does not make the key known
+  bool is_null(const std::string& key);    // given, as null
   bool is_section(const std::string& key);
   Settings section(const std::string& key);
 
@@ -50,6 +54,7 @@ class Settings {
   std::string scalar(const std::string& key, const Json& value) const;
   const Json& list(const std::string& key, const Json& value) const;
   int64_t to_integer(const std::string& key, const Json& value, int64_t low, int64_t high) const;
+  double to_number(const std::string& key, const Json& value, double low, double high) const;
   std::string to_choice(const std::string& key, const Json& value, const Names& choices) const;
   std::string origin(const std::string& key) const;
 

@@ -11,11 +11,19 @@ WeightAndBias add_uniform(ParameterList& list, const std::string& name, const Sh
           list.add({name + ".bias", {shape[0]}, Start::uniform, fan_in})};
 }
 
+WeightAndBias add_affine(ParameterList& list, const std::string& name, int64_t channels) {
+  return {list.add({name + ".weight", {channels}, Start::ones}),
+          list.add({name + ".bias", {channels}, Start::zeros})};
+}
+
+Tensor as_tokens(const Tensor& tensor) {
+  return tensor ? tensor.reshape({tensor.size(0), -1, tensor.size(-1)}) : tensor;
+}
+
 Tensor as_rows(const Tensor& tensor) {
   return tensor ? tensor.reshape({-1, tensor.size(-1)}) : tensor;
 }
 
-// Only training takes the vendor's GEMM: a sample's bits must not depend on the rest of its batch.
 void gemm(const Tape& tape, const Tensor& a, const Tensor& b, const Tensor& c,
           const Tensor& bias = {}, const Tensor& residual = {}) {
   tape.device.run(ht_gemm_workspace, ht_gemm,
@@ -24,7 +32,7 @@ void gemm(const Tape& tape, const Tensor& a, const Tensor& b, const Tensor& c,
                    .bias = bias.get(),
                    .residual = residual.get(),
                    .c = c.get(),
-                   .prefer_vendor = tape.records() && tape.device.may_use_vendor_gemm() ? 1 : 0});
+                   .prefer_vendor = tape.trains() && tape.device.may_use_vendor_gemm() ? 1 : 0});
 }
 
 }  // namespace
@@ -50,7 +58,7 @@ Value Conv::operator()(Tape& tape, const Value& x, const Value& sample_bias,
            1;
   };
   ht_conv2d_desc desc = desc_;
-  desc.allow_vendor = tape.records() ? 1 : 0;  // a sample's bits must not depend on its batch
+  desc.allow_vendor = tape.trains() ? 1 : 0;
   Value y = tape.new_value({x.data.size(0), side(1), side(2), weight.size(0)});
   tape.device.run(ht_conv2d_forward_workspace, ht_conv2d_forward,
                   {.desc = &desc,
@@ -81,35 +89,66 @@ Value Conv::operator()(Tape& tape, const Value& x, const Value& sample_bias,
   return y;
 }
 
-Linear::Linear(ParameterList& list, const std::string& name, int64_t inputs, int64_t outputs)
-    : own_(add_uniform(list, name, {outputs, inputs})) {}
+Linear::Linear(ParameterList& list, const std::string& name, int64_t inputs, int64_t outputs,
+               Bias bias)
+    : weight_(list.add({name + ".weight", {outputs, inputs}, Start::uniform, inputs})) {
+  if (bias == Bias::with) bias_ = list.add({name + ".bias", {outputs}, Start::uniform, inputs});
+}
 
 Value Linear::operator()(Tape& tape, const Value& x, const Value& residual) const {
-  const Tensor weight = tape.parameters.value(own_.weight);
+  const Tensor weight = tape.parameters.value(weight_);
   Shape shape = x.data.shape();
   shape.back() = weight.size(0);
   Value y = tape.new_value(shape);
-  gemm(tape, as_rows(x.data), weight.transpose(), as_rows(y.data), tape.parameters.value(own_.bias),
-       as_rows(residual.data));
+  gemm(tape, as_rows(x.data), weight.transpose(), as_rows(y.data),
+       bias_ ? tape.parameters.value(*bias_) : Tensor(), as_rows(residual.data));
 
   tape.on_backward([*this, x, gradient = y.gradient, dresidual = residual.gradient](Tape& tape) {
     tape.add_gradient(dresidual, *gradient);
     const Tensor dy = as_rows(*gradient);
-    gemm(tape, dy.transpose(), as_rows(x.data), tape.parameters.gradient(own_.weight));
-    tape.device.run(ht_channel_sums_workspace, ht_channel_sums,
-                    {.x = dy.reshape({1, 1, -1, dy.size(1)}).get(),
-                     .total = tape.parameters.gradient(own_.bias).get()});
+    gemm(tape, dy.transpose(), as_rows(x.data), tape.parameters.gradient(weight_));
+    if (bias_)
+      tape.device.run(ht_channel_sums_workspace, ht_channel_sums,
+                      {.x = dy.reshape({1, 1, -1, dy.size(1)}).get(),
+                       .total = tape.parameters.gradient(*bias_).get()});
     if (const auto [so_far, dx] = tape.accumulate(x.gradient, x.data.shape()); dx)
-      gemm(tape, dy, tape.parameters.value(own_.weight), as_rows(dx), {}, as_rows(so_far));
+      gemm(tape, dy, tape.parameters.value(weight_), as_rows(dx), {}, as_rows(so_far));
+  });
+  return y;
+}
+
+LayerNorm::LayerNorm(ParameterList& list, const std::string& name, int64_t channels)
+    : own_(add_affine(list, name, channels)) {}
+
+Value LayerNorm::operator()(Tape& tape, const Value& x) const {
+  Value y = tape.new_value(x.data.shape());
+  const Tensor stats = tape.device.empty({x.data.size(0), as_tokens(x.data).size(1), 2});
+  tape.device.run(ht_layer_norm_forward_workspace, ht_layer_norm_forward,
+                  {.x = as_tokens(x.data).get(),
+                   .weight = tape.parameters.value(own_.weight).get(),
+                   .bias = tape.parameters.value(own_.bias).get(),
+                   .y = as_tokens(y.data).get(),
+                   .stats = stats.get()});
+
+  tape.on_backward([*this, x, stats, dy = y.gradient](Tape& tape) {
+    const auto [so_far, dx] = tape.accumulate(x.gradient, x.data.shape());
+    tape.device.run(ht_layer_norm_backward_workspace, ht_layer_norm_backward,
+                    {.x = as_tokens(x.data).get(),
+                     .weight = tape.parameters.value(own_.weight).get(),
+                     .bias = tape.parameters.value(own_.bias).get(),
+                     .stats = stats.get(),
+                     .dy = as_tokens(*dy).get(),
+                     .dsum = as_tokens(so_far).get(),
+                     .dx = as_tokens(dx).get(),
+                     .dweight = tape.parameters.gradient(own_.weight).get(),
+                     .dbias = tape.parameters.gradient(own_.bias).get()});
   });
   return y;
 }
 
 GroupNorm::GroupNorm(ParameterList& list, const std::string& name, int64_t channels,
                      ht_group_norm_desc desc)
-    : own_{list.add({name + ".weight", {channels}, Start::ones}),
-           list.add({name + ".bias", {channels}, Start::zeros})},
-      desc_(sized(desc)) {}
+    : own_(add_affine(list, name, channels)), desc_(sized(desc)) {}
 
 Value GroupNorm::operator()(Tape& tape, const Value& x) const {
   Value y = tape.new_value(x.data.shape());
@@ -180,6 +219,31 @@ Value concatenate_channels(Tape& tape, const Value& first, const Value& second) 
   return y;
 }
 
+Value geglu(Tape& tape, const Value& x) {
+  Shape shape = x.data.shape();
+  shape[3] /= 2;
+  const Span plain{0, shape[3]}, gate{shape[3], shape[3]};
+  Value y = tape.new_value(shape);
+  tape.device.run(ht_glu_forward_workspace, ht_glu_forward,
+                  {.activation = HT_ACTIVATION_GELU,
+                   .x = x.data.slice(3, plain).get(),
+                   .gate = x.data.slice(3, gate).get(),
+                   .y = y.data.get()});
+
+  tape.on_backward([x, plain, gate, dy = y.gradient](Tape& tape) {
+    const Tensor dx = tape.empty(x.data.shape());
+    tape.device.run(ht_glu_backward_workspace, ht_glu_backward,
+                    {.activation = HT_ACTIVATION_GELU,
+                     .x = x.data.slice(3, plain).get(),
+                     .gate = x.data.slice(3, gate).get(),
+                     .dy = dy->get(),
+                     .dx = dx.slice(3, plain).get(),
+                     .dgate = dx.slice(3, gate).get()});
+    tape.add_gradient(x.gradient, dx);
+  });
+  return y;
+}
+
 Value attend(Tape& tape, const Value& q, const Value& k, const Value& v, int64_t heads) {
   const Shape shape = q.data.shape();
   const auto by_head = [shape, heads](const Tensor& image) {
@@ -196,8 +260,8 @@ Value attend(Tape& tape, const Value& q, const Value& k, const Value& v, int64_t
 
   tape.on_backward([=](Tape& tape) {
     const Tensor dq = tape.empty(shape);
-    const Tensor dk = tape.empty(shape);
-    const Tensor dv = tape.empty(shape);
+    const Tensor dk = tape.empty(k.data.shape());
+    const Tensor dv = tape.empty(v.data.shape());
     tape.device.run(ht_attention_backward_workspace, ht_attention_backward,
                     {.q = by_head(q.data).get(),
                      .k = by_head(k.data).get(),

@@ -2,6 +2,8 @@
 // backward writes its gradient and does not add to it.
 #pragma once
 
+#include <optional>
+
 #include "train/model/tape.hpp"
 
 namespace train {
@@ -32,8 +34,21 @@ class Conv {
 // Over the last dimension.
 class Linear {
  public:
-  Linear(ParameterList& list, const std::string& name, int64_t inputs, int64_t outputs);
+  enum class Bias { with, without };
+
+  Linear(ParameterList& list, const std::string& name, int64_t inputs, int64_t outputs,
+         Bias bias = Bias::with);
   Value operator()(Tape& tape, const Value& x, const Value& residual = {}) const;
+
+ private:
+  ParameterId weight_;
+  std::optional<ParameterId> bias_;
+};
+
+class LayerNorm {
+ public:
+  LayerNorm(ParameterList& list, const std::string& name, int64_t channels);
+  Value operator()(Tape& tape, const Value& x) const;
 
  private:
   WeightAndBias own_;
@@ -61,7 +76,9 @@ class Embedding {
 
 Value silu(Tape& tape, const Value& x);
 Value concatenate_channels(Tape& tape, const Value& first, const Value& second);
-// Among an image's pixels, with the channels split into heads.
+// An image's first half of channels, times the GELU of its second half.
+Value geglu(Tape& tape, const Value& x);
+// From an image's pixels to pixels or to tokens, with the channels split into heads.
 Value attend(Tape& tape, const Value& q, const Value& k, const Value& v, int64_t heads);
 
 }  // namespace train

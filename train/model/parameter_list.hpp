@@ -30,6 +30,7 @@ class ParameterList {
   // Joins the unit that was begun last.
   ParameterId add(ParameterSpec spec) {
     spec.unit = units_ - 1;
+    elements_ += element_count(spec.shape);
     specs_.push_back(std::move(spec));
     return size() - 1;
   }
@@ -40,15 +41,12 @@ class ParameterList {
   auto begin() const { return specs_.begin(); }
   auto end() const { return specs_.end(); }
 
-  int64_t elements() const {
-    int64_t total = 0;
-    for (const ParameterSpec& spec : specs_) total += element_count(spec.shape);
-    return total;
-  }
+  int64_t elements() const { return elements_; }
 
  private:
   std::vector<ParameterSpec> specs_;
   int units_ = 0;
+  int64_t elements_ = 0;
 };
 
 }  // namespace train

@@ -32,7 +32,8 @@ Parameters::Parameters(Device& device, const ParameterList& list, Use use, ht_dt
     : device_(device),
       list_(list),
       dtype_(dtype),
-      has_masters_(use == Use::training && dtype != HT_FLOAT32) {
+      has_masters_(use != Use::sampling && dtype != HT_FLOAT32),
+      has_average_(use == Use::training_with_average) {
   descs_.reserve(list.size());
   for (ParameterId id = 0; id < list.size(); ++id)
     descs_.push_back({element_count(list[id].shape), dtype_of(id, HT_SHARD_VALUE), list[id].unit,
@@ -44,8 +45,13 @@ Parameters::Parameters(Device& device, const ParameterList& list, Use use, ht_dt
 ht_shards_desc Parameters::describe(ht_shard_strategy strategy) const {
   return sized(ht_shards_desc{.parameter_count = list_.size(),
                               .parameters = descs_.data(),
-                              .states = has_masters_ ? 3 : 2,
+                              .states = 2 + (has_masters_ ? 1 : 0) + (has_average_ ? 1 : 0),
                               .strategy = strategy});
+}
+
+std::optional<ht_shard_array> Parameters::average() const {
+  if (!has_average_) return std::nullopt;
+  return has_masters_ ? kMasterWeights + 1 : kSecondMoment + 1;
 }
 
 ht_shards_needs Parameters::measure(ht_shard_strategy strategy, int ranks) const {
@@ -96,8 +102,13 @@ void Parameters::initialise(uint64_t seed) {
     keep_flat(id, HT_SHARD_VALUE, starting_values(device_, list_[id], id, seed));
 }
 
+void Parameters::copy_array(ht_shard_array from, ht_shard_array to) {
+  if (to == HT_SHARD_VALUE) device_.call(ht_shards_expire, shards_);
+  for (ParameterId id = 0; id < list_.size(); ++id) device_.copy(local(id, from), local(id, to));
+}
+
 std::vector<float> Parameters::gather(ParameterId id, ht_shard_array array) const {
-  if (array == HT_SHARD_VALUE && has_masters_) array = kMasterWeights;
+  if (array == HT_SHARD_VALUE) array = exact_weights();
   std::vector<int64_t> counts(device_.ranks());
   for (int rank = 0; rank < device_.ranks(); ++rank) counts[rank] = owned(id, rank).count;
   if (std::ranges::min(counts) == descs_[id].elements)

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "train/model/parameters.hpp"
@@ -20,19 +21,24 @@ struct Value {
 
 class Tape {
  public:
-  Tape(const Parameters& parameters, bool records)
-      : parameters(parameters), device(parameters.device()), records_(records) {}
+  // A rehearsal takes the kernels of a recording, and keeps nothing.
+  enum class Mode { prediction, rehearsal, recording };
 
-  bool records() const { return records_; }
+  Tape(const Parameters& parameters, Mode mode)
+      : parameters(parameters), device(parameters.device()), mode_(mode) {}
+
+  bool records() const { return mode_ == Mode::recording; }
+  // Only training may take a vendor's kernels, whose bits depend on the rest of the batch.
+  bool trains() const { return mode_ != Mode::prediction; }
   // In the precision of activations.
   Tensor empty(const Shape& shape) const { return device.empty(shape, parameters.dtype()); }
   Value new_value(const Shape& shape) const {
-    return {empty(shape), records_ ? std::make_shared<Tensor>() : nullptr};
+    return {empty(shape), records() ? std::make_shared<Tensor>() : nullptr};
   }
 
   // The closure should hold only what backward reads: all that it holds stays in memory.
   void on_backward(std::function<void(Tape&)> step) {
-    if (records_) steps_.push_back(std::move(step));
+    if (records()) steps_.push_back(std::move(step));
   }
 
   // For a kernel that adds the gradient so far as its residual.
@@ -55,6 +61,20 @@ class Tape {
     }
   }
 
+  // Gradient checkpointing: keeps only what `part` holds, and runs it again just before its
+  // backward. That adds the same terms in the same order, so it changes no bit.
+  Value recomputed(const std::function<Value(Tape&)>& part) {
+    if (!records()) return part(*this);
+    Tape rehearsal(parameters, Mode::rehearsal);
+    Value result{part(rehearsal).data, std::make_shared<Tensor>()};
+    on_backward([part, gradient = result.gradient](Tape& outer) {
+      Tape inner(outer.parameters, Mode::recording);
+      *part(inner).gradient = std::exchange(*gradient, {});
+      inner.rewind_to(0);
+    });
+    return result;
+  }
+
   size_t length() const { return steps_.size(); }
   // Runs and drops the closures, last first, until `length` are left.
   void rewind_to(size_t length) {
@@ -65,7 +85,7 @@ class Tape {
   Device& device;
 
  private:
-  bool records_;
+  Mode mode_;
   std::vector<std::function<void(Tape&)>> steps_;
 };
 

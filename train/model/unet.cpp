@@ -1,16 +1,16 @@
 #include "train/model/unet.hpp"
 
-#include "train/model/layers.hpp"
-
 namespace train {
 namespace {
 
 using Flow = UNet::Flow;
 
-// Declares the layers in order, under diffusers' names. Each block is a unit.
+// Declares the layers in order, under diffusers' names. Each down, middle or up block begins a
+// unit.
 class Builder {
  public:
-  Builder(const UNetConfig& config, ParameterList& list) : config_(config), list_(list) {}
+  Builder(const UNetConfig& config, ParameterList& list, bool recomputes)
+      : config_(config), list_(list), recomputes_(recomputes) {}
 
   std::vector<UNet::Unit> build() && {
     const int levels = static_cast<int>(config_.levels.size());
@@ -26,17 +26,16 @@ class Builder {
   void begin_unit() {
     list_.begin_unit();
     units_.emplace_back();
+    unit_start_ = list_.elements();
+  }
+
+  // A rank holds two whole units and their gradients, and one of SD's blocks has 258 million.
+  void split_large_unit() {
+    constexpr int64_t kEnoughElements = 1 << 24;
+    if (list_.elements() - unit_start_ >= kEnoughElements) begin_unit();
   }
 
   void add(UNet::Layer layer) { units_.back().push_back(std::move(layer)); }
-
-  GroupNorm norm(const std::string& name, int64_t channels, int groups, ht_activation activation) {
-    return {
-        list_,
-        name,
-        channels,
-        {.groups = groups, .eps = static_cast<float>(config_.norm_eps), .activation = activation}};
-  }
 
   void add_conv(const std::string& name, int64_t outputs,
                 Conv::Geometry geometry = Conv::kSame3x3) {
@@ -76,43 +75,30 @@ class Builder {
       const Value waves{tape.empty({timesteps.size(0), frequencies}), nullptr};
       tape.device.call(ht_timestep_embedding, &desc, timesteps.get(), waves.data.get());
       const Value of_class = classes ? (*classes)(tape, flow.inputs.labels) : Value{};
-      flow.embedding = silu(tape, second(tape, silu(tape, first(tape, waves)), of_class));
+      flow.conditions.embedding =
+          silu(tape, second(tape, silu(tape, first(tape, waves)), of_class));
+    });
+  }
+
+  void add_block(Block block) {
+    add([block = std::move(block), recomputes = recomputes_](Tape& tape, Flow& flow) {
+      const auto part = [&block, x = flow.hidden, conditions = flow.conditions](Tape& tape) {
+        return block(tape, x, conditions);
+      };
+      flow.hidden = recomputes ? tape.recomputed(part) : part(tape);
     });
   }
 
   void add_resnet(const std::string& name, int64_t outputs) {
-    const GroupNorm norm1 = norm(name + ".norm1", channels_, config_.groups, HT_ACTIVATION_SILU);
-    const Conv conv1(list_, name + ".conv1", channels_, outputs);
-    const Linear projection(list_, name + ".time_emb_proj", config_.embedding_width, outputs);
-    const GroupNorm norm2 = norm(name + ".norm2", outputs, config_.groups, HT_ACTIVATION_SILU);
-    const Conv conv2(list_, name + ".conv2", outputs, outputs);
-    std::optional<Conv> shortcut;
-    if (channels_ != outputs)
-      shortcut.emplace(list_, name + ".conv_shortcut", channels_, outputs, Conv::kPointwise);
+    split_large_unit();
+    add_block(resnet_block(list_, name, config_, channels_, outputs));
     channels_ = outputs;
-    add([=](Tape& tape, Flow& flow) {
-      const Value sample_bias = projection(tape, flow.embedding);
-      const Value residual = shortcut ? (*shortcut)(tape, flow.hidden) : flow.hidden;
-      const Value inner = conv1(tape, norm1(tape, flow.hidden), sample_bias);
-      flow.hidden = conv2(tape, norm2(tape, inner), {}, residual);
-    });
   }
 
-  void add_attention(const std::string& name, int groups) {
-    const GroupNorm group_norm = norm(name + ".group_norm", channels_, groups, HT_ACTIVATION_NONE);
-    const Linear to_q(list_, name + ".to_q", channels_, channels_);
-    const Linear to_k(list_, name + ".to_k", channels_, channels_);
-    const Linear to_v(list_, name + ".to_v", channels_, channels_);
-    const Linear to_out(list_, name + ".to_out.0", channels_, channels_);
-    const int64_t heads = config_.head_dim == 0 ? 1 : channels_ / config_.head_dim;
-    add([=](Tape& tape, Flow& flow) {
-      // One at a time: the order on the tape is the order of a sum in backward.
-      const Value normalised = group_norm(tape, flow.hidden);
-      const Value q = to_q(tape, normalised);
-      const Value k = to_k(tape, normalised);
-      const Value v = to_v(tape, normalised);
-      flow.hidden = to_out(tape, attend(tape, q, k, v, heads), flow.hidden);
-    });
+  void add_attention(const std::string& name, const UNetConfig::Level& level, int groups) {
+    split_large_unit();
+    add_block(config_.takes_text() ? transformer_block(list_, name, config_, level)
+                                   : attention_block(list_, name, config_, level, groups));
   }
 
   void add_entrance() {
@@ -129,7 +115,7 @@ class Builder {
     for (int64_t i = 0; i < config_.layers_per_block; ++i) {
       add_resnet(concat(name, ".resnets.", i), config_.levels[level].channels);
       if (config_.levels[level].attends_down)
-        add_attention(concat(name, ".attentions.", i), config_.groups);
+        add_attention(concat(name, ".attentions.", i), config_.levels[level], config_.groups);
       keep_skip();
     }
     if (!downsamples) return;
@@ -145,7 +131,8 @@ class Builder {
     begin_unit();
     add_resnet("mid_block.resnets.0", channels_);
     if (config_.middle_attends)
-      add_attention("mid_block.attentions.0", config_.middle_attention_groups);
+      add_attention("mid_block.attentions.0", config_.levels.back(),
+                    config_.middle_attention_groups);
     add_resnet("mid_block.resnets.1", channels_);
   }
 
@@ -156,7 +143,7 @@ class Builder {
       join_skip();
       add_resnet(concat(name, ".resnets.", i), config_.levels[level].channels);
       if (config_.levels[level].attends_up)
-        add_attention(concat(name, ".attentions.", i), config_.groups);
+        add_attention(concat(name, ".attentions.", i), config_.levels[level], config_.groups);
     }
     if (level == 0) return;
     add_conv(name + ".upsamplers.0.conv", channels_, Conv::kUpsampling);
@@ -164,36 +151,44 @@ class Builder {
 
   // Too small to be a unit of its own.
   void add_exit() {
-    add([last = norm("conv_norm_out", channels_, config_.groups, HT_ACTIVATION_SILU)](
+    add([last = activated_norm(list_, "conv_norm_out", config_, channels_)](
             Tape& tape, Flow& flow) { flow.hidden = last(tape, flow.hidden); });
     add_conv("conv_out", config_.channels);
   }
 
   const UNetConfig& config_;
   ParameterList& list_;
+  bool recomputes_;
   std::vector<UNet::Unit> units_;
-  int64_t channels_ = 0;  // of the hidden value so far
+  int64_t unit_start_ = 0;  // the elements before the last unit
+  int64_t channels_ = 0;    // of the hidden value so far
   std::vector<int64_t> skip_channels_;
 };
 
 }  // namespace
 
-UNet::UNet(UNetConfig config)
-    : config_(std::move(config)), units_(Builder(config_, list_).build()) {}
+UNet::UNet(UNetConfig config, bool recomputes)
+    : config_(std::move(config)), units_(Builder(config_, list_, recomputes).build()) {}
+
+UNetInputs UNet::blank_inputs(Device& device, int64_t count) const {
+  return {device.filled({count, config_.height, config_.width, config_.channels}, 0),
+          device.filled({count}, 0), device.upload(std::vector<int64_t>(count)),
+          config_.takes_text() ? device.filled({count, config_.text_length, config_.text_width}, 0)
+                               : Tensor()};
+}
 
 Value UNet::forward(Tape& tape, const std::optional<UNetInputs>& inputs,
                     std::vector<size_t>& starts) const {
   ht_shards* shards = tape.parameters.shards();
   Flow flow;
   const Phase phase(tape.device, "forward");
-  if (inputs) {
-    flow = {.inputs = *inputs, .hidden = {inputs->pictures, nullptr}};
-    if (const ht_dtype dtype = tape.parameters.dtype(); inputs->pictures.dtype() != dtype)
-      flow.hidden.data = tape.device.dense_copy(inputs->pictures, dtype);
-  }
+  const auto constant = [&, dtype = tape.parameters.dtype()](const Tensor& input) -> Value {
+    return {!input || input.dtype() == dtype ? input : tape.device.dense_copy(input, dtype)};
+  };
+  if (inputs) flow = {*inputs, constant(inputs->pictures), {.text = constant(inputs->text)}};
   for (int unit = 0; unit <= last_unit(); ++unit) {
     if (unit > 0) tape.device.call(ht_shards_release, shards, unit - 1);
-    tape.device.call(ht_shards_acquire, shards, unit);
+    tape.device.wait_in(ht_shards_acquire, shards, unit);
     if (unit < last_unit()) tape.device.call(ht_shards_prefetch, shards, unit + 1);
     starts.push_back(tape.length());
     if (inputs)
@@ -203,7 +198,7 @@ Value UNet::forward(Tape& tape, const std::optional<UNetInputs>& inputs,
 }
 
 Tensor UNet::predict(const Parameters& parameters, const std::optional<UNetInputs>& inputs) const {
-  Tape tape(parameters, false);
+  Tape tape(parameters, Tape::Mode::prediction);
   std::vector<size_t> starts;
   const Value prediction = forward(tape, inputs, starts);
   tape.device.call(ht_shards_release, parameters.shards(), last_unit());
@@ -213,7 +208,7 @@ Tensor UNet::predict(const Parameters& parameters, const std::optional<UNetInput
 void UNet::backpropagate(const Parameters& parameters, const std::optional<UNetInputs>& inputs,
                          int contributors,
                          const std::function<Tensor(const Tensor&)>& loss_gradient) const {
-  Tape tape(parameters, true);
+  Tape tape(parameters, Tape::Mode::recording);
   std::vector<size_t> starts;
   if (const Value prediction = forward(tape, inputs, starts); inputs)
     *prediction.gradient = loss_gradient(prediction.data);
@@ -221,9 +216,9 @@ void UNet::backpropagate(const Parameters& parameters, const std::optional<UNetI
   const Phase phase(tape.device, "backward");
   ht_shards* shards = parameters.shards();
   for (int unit = last_unit(); unit >= 0; --unit) {
-    tape.device.call(ht_shards_acquire, shards, unit);
+    tape.device.wait_in(ht_shards_acquire, shards, unit);
     if (unit > 0) tape.device.call(ht_shards_prefetch, shards, unit - 1);
-    tape.device.call(ht_shards_begin_gradients, shards, unit);
+    tape.device.wait_in(ht_shards_begin_gradients, shards, unit);
     tape.rewind_to(starts[unit]);
     tape.device.call(ht_shards_reduce_gradients, shards, unit, contributors);
     tape.device.call(ht_shards_release, shards, unit);

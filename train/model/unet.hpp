@@ -1,10 +1,10 @@
-// diffusers' UNet2DModel, as a list of sharding units.
+// diffusers' UNet2DModel and UNet2DConditionModel, as a list of sharding units.
 #pragma once
 
 #include <functional>
 #include <optional>
 
-#include "train/model/tape.hpp"
+#include "train/model/blocks.hpp"
 #include "train/model/unet_config.hpp"
 
 namespace train {
@@ -12,15 +12,20 @@ namespace train {
 struct UNetInputs {
   Tensor pictures;   // [N,H,W,C]
   Tensor timesteps;  // [N], fp32
-  Tensor labels;     // [N], int64; absent for an unconditional model
+  Tensor labels;     // [N], int64; absent for a model without classes
+  Tensor text;       // [N,tokens,width]; absent for a model without text
 };
 
 class UNet {
  public:
-  explicit UNet(UNetConfig config);
+  // One that `recomputes` keeps only its blocks' inputs for backward.
+  explicit UNet(UNetConfig config, bool recomputes = false);
 
   const UNetConfig& config() const { return config_; }
   const ParameterList& parameter_list() const { return list_; }
+
+  // Zeros, for finding out what a microbatch takes.
+  UNetInputs blank_inputs(Device& device, int64_t count) const;
 
   // Both are collective. A rank with no inputs serves its shards, and gets an absent tensor.
   Tensor predict(const Parameters& parameters, const std::optional<UNetInputs>& inputs) const;
@@ -33,7 +38,7 @@ class UNet {
   struct Flow {
     UNetInputs inputs;
     Value hidden;
-    Value embedding;  // of timestep and class, after its activation
+    Conditions conditions;
     std::vector<Value> skips;
   };
   using Layer = std::function<void(Tape&, Flow&)>;

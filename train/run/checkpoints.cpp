@@ -14,6 +14,7 @@ constexpr int64_t kFormatVersion = 1;
 constexpr const char* kManifest = "manifest.json";
 constexpr const char* kWeights = "weights.safetensors";
 constexpr const char* kOptimizer = "optimizer.safetensors";
+constexpr const char* kAverage = "average.safetensors";
 constexpr const char* kPartial = ".partial";
 
 StoredArrays moments() {
@@ -57,13 +58,16 @@ Checkpoint open_verified(const fs::path& folder, int64_t step) {
     if (manifest.at("step") != step) fail(path, " is for step ", manifest.at("step"));
     for (const char* name : {kWeights, kOptimizer})
       verify_file(folder / name, manifest.at("files").at(name));
+    const bool has_average = manifest.at("files").contains(kAverage);
+    if (has_average) verify_file(folder / kAverage, manifest.at("files").at(kAverage));
     return {folder,
             {step,
              manifest.at("examples_seen").get<int64_t>(),
              manifest.at("updates").get<int64_t>(),
              {manifest.at("loss_scale").get<double>(),
               manifest.at("steps_at_loss_scale").get<int64_t>()}},
-            manifest.at("recipe").get<Recipe>()};
+            manifest.at("recipe").get<Recipe>(),
+            has_average};
   } catch (const Json::exception&) {
     fail(path, " lacks a field, or has one of the wrong type");
   }
@@ -78,9 +82,13 @@ std::string step_name(int64_t step) {
 
 fs::path Checkpoint::weights() const { return folder / kWeights; }
 
+fs::path Checkpoint::average() const { return folder / kAverage; }
+
 void Checkpoint::load_into(Parameters& parameters) const {
   load_parameters(parameters, just_weights(), weights());
   load_parameters(parameters, moments(), folder / kOptimizer);
+  if (const auto array = parameters.average(); array && has_average)
+    load_parameters(parameters, {{*array, ""}}, average());
 }
 
 std::vector<int64_t> Checkpoints::steps_newest_first() const {
@@ -153,6 +161,9 @@ Checkpoint Checkpoints::save(const Parameters& parameters, Progress progress,
         to_json(save_parameters(parameters, just_weights(), partial / kWeights));
     manifest["files"][kOptimizer] =
         to_json(save_parameters(parameters, moments(), partial / kOptimizer));
+    if (const auto array = parameters.average())
+      manifest["files"][kAverage] =
+          to_json(save_parameters(parameters, {{*array, ""}}, partial / kAverage));
     if (writes) {
       manifest["crc32"] = crc_of_contents(manifest);
       write_json(partial / kManifest, manifest);
@@ -162,7 +173,7 @@ Checkpoint Checkpoints::save(const Parameters& parameters, Progress progress,
     if (std::error_code ignored; writes) fs::remove_all(partial, ignored);
     throw;
   }
-  return {folder, progress, recipe};
+  return {folder, progress, recipe, parameters.average().has_value()};
 }
 
 void Checkpoints::keep_latest(int64_t count) const {

@@ -18,8 +18,10 @@ struct Checkpoint {
   fs::path folder;
   Progress progress;
   Recipe recipe;
+  bool has_average = false;
 
   fs::path weights() const;
+  fs::path average() const;
   void load_into(Parameters& parameters) const;
 };
 

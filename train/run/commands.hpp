@@ -14,7 +14,11 @@ struct SampleOptions {
   std::string model;
   std::string out = "samples.png";
   std::vector<int64_t> labels;
-  int64_t rows = 8;
+  std::vector<std::string> prompts;
+  std::string cache;     // by default, the one that the model was trained from
+  int64_t captions = 0;  // of the cache's, in place of prompts
+  int64_t rows = 0;      // 0 leaves it to the kind of model
+  std::string sampler = "ddim";
   int64_t steps = 20;
   std::optional<double> guidance;
   int64_t seed = 0;
@@ -46,6 +50,15 @@ struct DataOptions {
   bool buckets = false;
 };
 int data_command(const DataOptions& options);
+
+struct PrecomputeOptions {
+  std::string vae, data, cache;
+  int64_t size = 0, step = 0, memory = 0;
+  bool buckets = false, flips = false;
+  std::string bad_files = "skip", device = "auto", dtype = "fp32";
+  int ranks = 1, threads = 0;
+};
+int precompute_command(const PrecomputeOptions& options);
 
 struct VaeOptions {
   bool encodes = false;

@@ -23,13 +23,11 @@ class Dump {
   fs::path add(const Sample& sample, const Picture& picture, Size size) {
     if (!fits_png(picture.channels))
       fail("the pictures have ", picture.channels, " channels, but a PNG needs 1 or 3");
-    const std::vector<float> pixels = fit_picture(picture, size, picture.channels);
-    const int64_t plane = size.height * size.width;
-    std::vector<float> planes(pixels.size());
-    for (int64_t at = 0; at < std::ssize(pixels); ++at)
-      planes[at % picture.channels * plane + at / picture.channels] = pixels[at];
+    const std::vector<float> planes =
+        as_planes(fit_picture(picture, size, picture.channels), picture.channels);
     const fs::path path = folder_ / name_for(sample);
-    write_png(path, planes.data(), {picture.channels, size.height, size.width}, plane);
+    write_png(path, planes.data(), {picture.channels, size.height, size.width},
+              size.height * size.width);
     return path;
   }
 
@@ -56,6 +54,7 @@ class Dump {
 int data_command(const DataOptions& options) {
   const Dataset dataset =
       Dataset::open(options.path, {.labels = Dataset::Labels::if_any, .ignored = options.dump});
+  if (!options.dump.empty() || options.size > 0) dataset.require_pictures("--dump or --size");
   std::optional<Dump> dump;
   if (!options.dump.empty()) dump.emplace(options.dump, options.path);
   const Size square{options.size, options.size};

@@ -6,61 +6,52 @@
 #include "train/base/console.hpp"
 #include "train/files/picture_grid.hpp"
 #include "train/model/parameter_files.hpp"
+#include "train/run/disk_space.hpp"
+#include "train/run/model_fit.hpp"
+#include "train/run/painter.hpp"
 
 namespace train {
 namespace {
 
 constexpr const char* kStartingWeights = "starting_weights";
 
-void fit_size(UNetConfig& unet, const Dataset& data) {
-  const std::optional<Shape> fixed = data.fixed_shape();
-  if (!fixed && unet.height == 0)
-    fail("the model has no sample_size, but the pictures in ", data.source(),
-         " need one to be scaled to; add it");
-  if (!fixed && !fits_png(unet.channels))
-    fail("the model's in_channels is ", unet.channels, ", but pictures have 3, or 1 as grey");
-  if (!fixed) return;
-  if (unet.height == 0) {
-    unet.height = (*fixed)[0];
-    unet.width = (*fixed)[1];
-  }
-  if (const Shape taken{unet.height, unet.width, unet.channels}; *fixed != taken)
-    fail(data.source(), " has pictures of ", shape_text(*fixed), " ([H,W,C]), but the model takes ",
-         shape_text(taken), "; change its sample_size, or its in_channels and out_channels");
-  if (unet.height % unet.size_multiple() != 0 || unet.width % unet.size_multiple() != 0)
-    fail(data.source(), " has pictures of ", unet.height, "x", unet.width, ", but a model of ",
-         unet.levels.size(), " blocks needs multiples of ", unet.size_multiple(),
-         "; use fewer blocks");
-}
-
-// Gives the model the data's size if it has none, and checks that the two fit.
-const UNetConfig& fit_model(ModelFolder& model, const Dataset& data) {
-  UNetConfig& unet = model.unet;
-  fit_size(unet, data);
-  if (!data.labels().empty()) {
-    const int64_t highest = std::ranges::max(data.labels());
-    const int64_t needed = highest + (model.no_class_label ? 2 : 1);
-    if (unet.class_count < needed)
-      fail("the labels of ", data.source(), " go up to ", highest,
-           ", so num_class_embeds must be at least ", needed,
-           model.no_class_label ? " (the last one means 'no class')" : "", ", but it is ",
-           unet.class_count);
-  }
-  return unet;
-}
-
-std::optional<Dataset> load_held_out(TrainConfig& config, const Dataset& training) {
+std::optional<Dataset> load_held_out(TrainConfig& config, Dataset& training) {
+  std::optional<Dataset> dataset;
+  if (config.hold_out > 0) dataset = training.split_off(config.hold_out);
   if (config.eval_samples == 0) return std::nullopt;
-  std::optional<Dataset> dataset = training.held_out(config.data_options());
+  if (!dataset) dataset = training.held_out(config.data_options());
   if (!dataset) {
     say("no held-out loss: there is no ",
         training.fixed_shape() ? "t10k or test file" : "validation folder", " beside ",
-        training.source());
+        training.latents() != nullptr ? "the cache's pictures" : concat(training.source()),
+        training.fixed_shape() ? "" : ", and hold_out is 0");
     return std::nullopt;
   }
-  fit_model(config.model, *dataset);
+  fit_model(config, *dataset);
   config.eval_samples = std::min(config.eval_samples, dataset->size());
   return dataset;
+}
+
+SampleRequest grid_of(const TrainConfig& config, const Dataset& data) {
+  if (config.sample_rows == 0) return {};
+  SampleRequest grid = data.texts() != nullptr
+                           ? prompt_grid(*data.texts(), config.prompts)
+                           : default_grid(config.model.unet, config.model.no_class_label);
+  grid.rows = config.sample_rows;
+  grid.solver = config.solver;
+  grid.steps = config.sample_steps;
+  grid.seed = config.seed;
+  grid.microbatch = config.microbatch;
+  return grid;
+}
+
+bool has_several_sizes(const TrainConfig& config, const Dataset& data) {
+  if (data.latents() == nullptr) return config.buckets;
+  for (int64_t index = 1; index < data.size(); ++index)
+    if (data.size_of(index) != data.size_of(0)) return true;
+  if (config.buckets)
+    say("warning: buckets is true, but the latents have one size; precompute has --buckets");
+  return false;
 }
 
 Framing framing_of(const TrainConfig& config, const Dataset& data) {
@@ -82,7 +73,9 @@ std::string describe_tuning(const TrainConfig& config) {
 
 Recipe recipe_of(const TrainConfig& config, const Dataset& data) {
   Json values{{"data", data.fingerprint()},
-              {"buckets", config.buckets},
+              {"text", data.texts() != nullptr ? data.texts()->maker() : "none"},
+              {"hold_out", config.hold_out},
+              {"buckets", has_several_sizes(config, data)},
               {"crop", config.crop},
               {"flip", config.flip},
               {"seed", config.seed},
@@ -95,14 +88,16 @@ Recipe recipe_of(const TrainConfig& config, const Dataset& data) {
               {"precision", config.precision},
               {"loss_scale_interval", config.loss_scale_interval},
               {"label_dropout", config.label_dropout},
+              {"caption_dropout", config.caption_dropout},
+              {"ema_decay", config.ema_decay},
               {"lr", config.lr},
               {"warmup_steps", config.warmup_steps},
-              {"lr_schedule", config.cosine_decay ? "cosine" : "constant"},
+              {"lr_schedule", config.lr_schedule},
               {"beta1", config.beta1},
               {"beta2", config.beta2},
               {"weight_decay", config.weight_decay},
               {"max_grad_norm", config.max_grad_norm}};
-  values.update(config.model.schedule.value().to_json());
+  values.update(config.model.schedule_json());
   const Json unet = config.model.unet.to_json();
   for (const auto& [key, value] : unet.items())
     if (!key.starts_with('_')) values["model." + key] = value;
@@ -127,16 +122,28 @@ std::string describe_starting_weights(const TrainConfig& config,
 
 // A run may be steered, but other data, another seed or another model is another run.
 void compare_recipes(const Checkpoint& checkpoint, const Recipe& recipe, const fs::path& out) {
-  constexpr std::string_view kSteerable[] = {"steps",         "batch",
-                                             "microbatch",    "device",
-                                             "vendor_gemm",   "tuning",
-                                             "precision",     "loss_scale_interval",
-                                             "label_dropout", "lr",
-                                             "warmup_steps",  "lr_schedule",
-                                             "beta1",         "beta2",
-                                             "weight_decay",  "max_grad_norm",
-                                             "clip_sample",   "clip_sample_range",
-                                             "crop",          "flip"};
+  constexpr std::string_view kSteerable[] = {"steps",
+                                             "batch",
+                                             "microbatch",
+                                             "device",
+                                             "vendor_gemm",
+                                             "tuning",
+                                             "precision",
+                                             "loss_scale_interval",
+                                             "label_dropout",
+                                             "lr",
+                                             "warmup_steps",
+                                             "lr_schedule",
+                                             "beta1",
+                                             "beta2",
+                                             "weight_decay",
+                                             "max_grad_norm",
+                                             "clip_sample",
+                                             "clip_sample_range",
+                                             "crop",
+                                             "flip",
+                                             "caption_dropout",
+                                             "ema_decay"};
   std::vector<std::string> changes;
   for (const auto& [key, before] : checkpoint.recipe) {
     const auto now = recipe.find(key);
@@ -160,14 +167,20 @@ void compare_recipes(const Checkpoint& checkpoint, const Recipe& recipe, const f
 Job::Job(TrainConfig given, bool writes)
     : config(std::move(given)),
       training(Dataset::open(config.data, config.data_options())),
-      unet(fit_model(config.model, training)),
+      unet(fit_model(config, training), config.gradient_checkpointing),
       framing(framing_of(config, training)),
       schedule(config.model.schedule.value()),
+      grid(grid_of(config, training)),
       recipe(recipe_of(config, training)),
       checkpoints(config.out / "checkpoints") {
   held_out = load_held_out(config, training);
-  if (config.sample_rows > 0 && !fits_png(unet.config().channels))
-    fail("the pictures have ", unet.config().channels,
+  if (training.latents() != nullptr) {
+    check_encoder(config, *training.latents());
+    if (config.sample_rows > 0) decoder = read_decoder(config.data, unet.config());
+  }
+  if (const int64_t channels = decoder ? decoder->info().output_channels : unet.config().channels;
+      config.sample_rows > 0 && !fits_png(channels))
+    fail("the pictures have ", channels,
          " channels, but a PNG of samples needs 1 or 3; set sample_rows=0");
   if (!config.model.weights.empty())
     check_parameter_file(unet.parameter_list(), just_weights(), config.model.weights);
@@ -189,6 +202,7 @@ Job::Job(TrainConfig given, bool writes)
          " has a model but no checkpoint to resume from, and training would overwrite "
          "it; move the model, or choose another out");
   if (!writes) return;
+  check_room_to_save(*this);
   checkpoints.rewind_to(done);
   if (config.sample_rows > 0) make_folders(config.out / "samples");
   if (config.trace) make_folders(config.out / "trace");
@@ -199,7 +213,9 @@ std::string Job::settings() const {
       "the step to resume from (out must be a shared folder)=", start ? start->progress.step : 0,
       "\nsave_every=", config.save_every, "\neval_samples=", held_out ? config.eval_samples : 0,
       "\nsample_rows=", config.sample_rows, "\nsample_steps=", config.sample_steps,
-      "\nguidance=", config.guidance, "\nloss_scale=", config.loss_scale,
+      "\nsampler=", kSolverNames[static_cast<size_t>(config.solver)],
+      "\nprompts=", stamp_of(join(grid.prompts, "\n")), "\neval_every=", config.eval_every,
+      "\nguidance=", join(config.guidance), "\nloss_scale=", config.loss_scale,
       "\nsharding=", kShardingNames[config.sharding], "\n");
   constexpr size_t kLongest = 40;
   for (const auto& [key, value] : recipe) {

@@ -2,9 +2,10 @@
 #pragma once
 
 #include "train/data/examples.hpp"
-#include "train/model/unet.hpp"
+#include "train/diffusion/sampler.hpp"
 #include "train/run/checkpoints.hpp"
 #include "train/run/train_config.hpp"
+#include "train/vae/vae_folder.hpp"
 
 namespace train {
 
@@ -21,6 +22,8 @@ struct Job {
   UNet unet;
   Framing framing;
   Schedule schedule;
+  SampleRequest grid;
+  std::unique_ptr<VaeFolder> decoder;  // if there are latents to decode
   Recipe recipe;
   Checkpoints checkpoints;
   std::optional<Checkpoint> start;

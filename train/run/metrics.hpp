@@ -1,4 +1,4 @@
-// metrics.jsonl: a line a step.
+// The logs of a run, each with a line of JSON for a step.
 #pragma once
 
 #include <optional>
@@ -8,9 +8,19 @@
 
 namespace train {
 
+constexpr const char* kMetricsLog = "metrics.jsonl";
+constexpr const char* kEvaluationLog = "evaluation.jsonl";
+
+// Each is the most of any rank.
+struct Costs {
+  double memory_mib = 0;  // so far
+  double data_wait_seconds = 0, rank_wait_seconds = 0;
+};
+
 struct StepMetrics {
   int64_t step;
-  double loss, lr, gradient_norm, images_per_second;
+  double loss, lr, gradient_norm, seconds, images_per_second, seconds_left;
+  Costs costs;
   std::optional<double> loss_scale;
 };
 
@@ -28,6 +38,7 @@ class MetricsLog {
   std::vector<LossPoint> losses_;
 };
 
-void write_evaluation(const fs::path& path, int64_t step, int64_t samples, double loss);
+// Keeps the lines up to `last_step`, and adds `more`. Returns the last step kept, or 0.
+int64_t rewind_log(const fs::path& path, int64_t last_step, const std::string& more = "");
 
 }  // namespace train

@@ -15,14 +15,43 @@ constexpr const char* kSchedulerConfig = "scheduler_config.json";
 constexpr const char* kNotes = "halotile.json";
 constexpr int64_t kNotesVersion = 1;
 
-std::optional<int64_t> read_no_class_label(const fs::path& path, int64_t class_count) {
-  if (!fs::exists(path)) return std::nullopt;
+void read_notes(ModelFolder& model, const fs::path& path) {
+  if (!fs::exists(path)) return;
   Settings notes = Settings::from_json_file(path);
   if (notes.integer("format_version", kNotesVersion, 1, INT32_MAX) > kNotesVersion)
     notes.refuse("format_version",
                  concat("this halotile reads up to ", kNotesVersion, "; upgrade it"));
-  const int64_t label = notes.integer("no_class_label", -1, 0, class_count - 1);
-  return label < 0 ? std::nullopt : std::optional(label);
+  if (const int64_t label = notes.integer("no_class_label", -1, 0, model.unet.class_count - 1);
+      label >= 0)
+    model.no_class_label = label;
+  model.cache = notes.path("cache");
+}
+
+// As model_index.json names the part; null if the cache lacks it.
+Json class_of_part(const fs::path& cache, const char* library, const fs::path& config,
+                   const char* key) {
+  if (cache.empty() || !fs::exists(cache / config)) return {nullptr, nullptr};
+  const Settings::Names names = Settings::from_json_file(cache / config).texts(key);
+  if (names.empty()) fail(cache / config, " lacks ", key, "; run the command that made it again");
+  return Json::array({library, names.front()});
+}
+
+Json pipeline_index(const ModelFolder& model) {
+  const bool takes_text = model.unet.takes_text();
+  Json index{{"_class_name", takes_text ? "StableDiffusionPipeline" : "DDPMPipeline"},
+             {"_diffusers_version", "0.35.0"},
+             {"scheduler", Json::array({"diffusers", model.schedule_json().at("_class_name")})},
+             {"unet", Json::array({"diffusers", model.unet.class_name()})}};
+  if (!takes_text) return index;
+  index["vae"] = class_of_part(model.cache, "diffusers", "vae/config.json", "_class_name");
+  index["text_encoder"] =
+      class_of_part(model.cache, "transformers", "text_encoder/config.json", "architectures");
+  index["tokenizer"] = class_of_part(model.cache, "transformers", "tokenizer/tokenizer_config.json",
+                                     "tokenizer_class");
+  for (const char* absent : {"safety_checker", "feature_extractor", "image_encoder"})
+    index[absent] = {nullptr, nullptr};
+  index["requires_safety_checker"] = false;
+  return index;
 }
 
 }  // namespace
@@ -45,7 +74,7 @@ ModelFolder ModelFolder::read(const fs::path& path) {
          " itself to train from scratch");
   for (const fs::path& file : {path / kSchedulerConfig, path / "scheduler" / kSchedulerConfig})
     if (fs::exists(file)) model.schedule = ScheduleConfig::read(Settings::from_json_file(file));
-  model.no_class_label = read_no_class_label(path / kNotes, model.unet.class_count);
+  read_notes(model, path / kNotes);
   return model;
 }
 
@@ -56,14 +85,35 @@ void ModelFolder::write(const fs::path& folder) const {
   make_folders(folder / "scheduler");
   copy_file_atomically(weights, weights_in(folder));
   write_json(folder / "unet" / kConfig, unet.to_json());
-  write_json(folder / "scheduler" / kSchedulerConfig, schedule.value().to_json());
-  write_json(folder / kNotes,
-             {{"format_version", kNotesVersion},
-              {"no_class_label", no_class_label ? Json(*no_class_label) : Json()}});
-  write_json(folder / kIndex, {{"_class_name", "DDPMPipeline"},
-                               {"_diffusers_version", "0.35.0"},
-                               {"scheduler", Json::array({"diffusers", "DDPMScheduler"})},
-                               {"unet", Json::array({"diffusers", "UNet2DModel"})}});
+  write_json(folder / "scheduler" / kSchedulerConfig, schedule_json());
+  write_json(folder / kNotes, {{"format_version", kNotesVersion},
+                               {"no_class_label", no_class_label ? Json(*no_class_label) : Json()},
+                               {"cache", cache.empty() ? Json() : Json(cache.string())}});
+  write_json(folder / kIndex, pipeline_index(*this));
+}
+
+std::vector<fs::path> ModelFolder::companion_files() const {
+  if (cache.empty()) return {};
+  pipeline_index(*this);  // what is wrong with them shows now, and not at the first save
+  std::vector<fs::path> files;
+  for (const fs::path part : {"vae", "text_encoder", "tokenizer"}) {
+    if (part != "vae" && !unet.takes_text()) continue;
+    std::error_code absent;
+    for (const auto& entry : fs::directory_iterator(cache / part, absent)) {
+      if (entry.is_directory() || entry.path().filename().string().starts_with('.')) continue;
+      open_file(entry, "rb");
+      files.push_back(part / entry.path().filename());
+    }
+  }
+  return files;
+}
+
+void ModelFolder::copy_companions(const fs::path& folder) const {
+  for (const fs::path& file : companion_files()) copy_if_changed(cache / file, folder / file);
+}
+
+Json ModelFolder::schedule_json() const {
+  return schedule.value().to_json(unet.takes_text() ? "DDIMScheduler" : "DDPMScheduler");
 }
 
 }  // namespace train

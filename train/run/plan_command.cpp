@@ -47,13 +47,11 @@ Cards cards_for(const PlanOptions& options, const TrainConfig& config) {
 std::vector<Row> rows_at(int64_t microbatch, const UNet& unet, const TrainConfig& config,
                          const Cards& cards) {
   Device device({.hardware = {.threads = 1}, .job = "plan", .is_dry = true});
-  const Parameters parameters(device, unet.parameter_list(), Parameters::Use::training,
-                              config.dtype());
+  const Parameters parameters(device, unet.parameter_list(), config.use(), config.dtype());
   const UNetConfig& model = unet.config();
   const Shape pictures{microbatch, model.height, model.width, model.channels};
   const Tensors clean_and_noise{device.empty(pictures), device.empty(pictures)};
-  const UNetInputs inputs{device.empty(pictures), device.empty({microbatch}),
-                          device.empty({microbatch}, HT_INT64)};
+  const UNetInputs inputs = unet.blank_inputs(device, microbatch);
   unet.backpropagate(parameters, inputs, 1, [&](const Tensor& prediction) {
     return device.empty(pictures, prediction.dtype());
   });
@@ -89,7 +87,7 @@ int plan_command(const PlanOptions& options) {
          "that is trained from PyTorch, run python -m halotile.plan");
   const TrainConfig config = TrainConfig::read(options.config, options.overrides);
   const Cards cards = cards_for(options, config);
-  const UNet unet(config.sized_model());
+  const UNet unet(config.sized_model(), config.gradient_checkpointing);
   std::cout << unet.parameter_list().elements() << " parameters in " << config.precision << " on "
             << cards.count << " x " << in_mib(cards.memory) << " MiB. Computed, in MiB a rank:\n";
   print_cells({"sharding", "microbatch", "weights", "gradients", "optimizer", "buffers",
@@ -112,7 +110,8 @@ int plan_command(const PlanOptions& options) {
     return EXIT_SUCCESS;
   }
   std::cout << "Nothing fits; take more or larger cards"
-            << (config.dtype() == HT_FLOAT32 ? ", or precision=bf16\n" : "\n");
+            << (config.dtype() == HT_FLOAT32 ? ", or precision=bf16" : "")
+            << (config.gradient_checkpointing ? "\n" : ", or gradient_checkpointing=true\n");
   return EXIT_FAILURE;
 }
 

@@ -1,5 +1,7 @@
 #include "train/run/stepper.hpp"
 
+#include <sys/resource.h>
+
 #include "train/diffusion/objective.hpp"
 #include "train/run/launcher.hpp"
 #include "train/run/trace.hpp"
@@ -17,17 +19,24 @@ Stepper::Stepper(const Job& job, const Parameters& parameters)
       parameters_(parameters),
       device_(parameters.device()),
       optimizer_(parameters, job.config),
-      examples_(job.training, job.framing,
-                {job.config.seed, job.config.batch, job.schedule.config().timesteps,
-                 job.config.label_dropout, job.config.model.no_class_label.value_or(0),
-                 device_.ranks_on_this_host()}),
+      examples_(
+          job.training, job.framing,
+          {job.config.seed, job.config.batch, job.schedule.config().timesteps, job.config.dropout(),
+           job.config.model.no_class_label.value_or(0), device_.ranks_on_this_host()}),
       rounds_(deal_rounds(job.config.batch, job.config.microbatch, device_)),
       loss_scale_(job.config.scales_loss() ? device_.empty({1}) : Tensor()),
-      microbatch_(device_) {}
+      microbatch_(device_),
+      data_wait_(device_.stream()),
+      rank_wait_(device_.stream()) {
+  const ht_shards_needs needs = parameters.measure(job.config.sharding, device_.ranks());
+  shard_bytes_ = needs.values + needs.gradients + needs.states + needs.whole_values +
+                 needs.whole_gradients + needs.scratch;
+}
 
 StepOutcome Stepper::step(const Progress& progress, bool out_of_time) {
   const Phase phase(device_, "step");
   check(ht_group_mark(device_.group(), concat("step ", progress.step + 1).c_str()));
+  if (device_.ranks() > 1) device_.time_waits_with(&rank_wait_);
   const int64_t batch = job_.config.batch;
   const Tensor report = device_.filled({batch + kTailLength}, 0);
   if (!ahead_) prepare(progress.examples_seen);
@@ -55,7 +64,10 @@ StepOutcome Stepper::step(const Progress& progress, bool out_of_time) {
                 parameters_, job_.schedule, examples_.take({progress.examples_seen, batch}),
                 predictions, progress.loss_scale.value);
   ahead_ = upload(progress.examples_seen + batch, rounds_.front());
-  return share(report, norm, out_of_time);
+  StepOutcome outcome = share(report, norm, out_of_time);
+  device_.time_waits_with(nullptr);
+  outcome.costs = share_costs();
+  return outcome;
 }
 
 void Stepper::prepare(int64_t examples_seen) {
@@ -66,7 +78,10 @@ void Stepper::prepare(int64_t examples_seen) {
 Tensors Stepper::upload(int64_t examples_seen, const Round& round) {
   const Phase phase(device_, "data");
   const Span numbers{examples_seen + round.samples.first, round.samples.count};
-  return upload_examples(device_, job_.schedule, examples_.take(numbers));
+  Tensors uploaded;
+  data_wait_.time(
+      [&] { uploaded = upload_examples(device_, job_.schedule, examples_.take(numbers)); });
+  return uploaded;
 }
 
 Tensors Stepper::backpropagate(const Tensors& examples, const Round& round) const {
@@ -80,7 +95,7 @@ Tensors Stepper::backpropagate(const Tensors& examples, const Round& round) cons
   return results;
 }
 
-// One reduction carries the losses and each rank's reasons to stop, and the host waits once.
+// One reduction carries the losses and each rank's reasons to stop.
 StepOutcome Stepper::share(const Tensor& report, const Tensor& norm, bool out_of_time) const {
   const int64_t batch = job_.config.batch;
   const std::vector<float> reasons{stop_requested() ? 1.F : 0.F, out_of_time ? 1.F : 0.F};
@@ -90,6 +105,25 @@ StepOutcome Stepper::share(const Tensor& report, const Tensor& norm, bool out_of
   const std::vector<float> values = device_.download(report);
   return {mean_loss(std::span(values).first(batch)), values[batch + kGradientNorm],
           values[batch + kInterrupted] > 0, values[batch + kOutOfTime] > 0};
+}
+
+Costs Stepper::share_costs() {
+  std::vector<float> costs{static_cast<float>(peak_bytes() / (1 << 20)),
+                           static_cast<float>(data_wait_.take_seconds()),
+                           static_cast<float>(rank_wait_.take_seconds())};
+  if (device_.ranks() > 1) {
+    const Tensor most = device_.upload(costs, {std::ssize(costs)});
+    device_.call(ht_all_reduce, device_.group(), most.get(), HT_MAX);
+    costs = device_.download(most);
+  }
+  return {costs[0], costs[1], costs[2]};
+}
+
+double Stepper::peak_bytes() const {
+  if (device_.is_gpu()) return static_cast<double>(shard_bytes_ + peak_pooled_gpu_bytes());
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return 1024 * static_cast<double>(usage.ru_maxrss);
 }
 
 }  // namespace train

@@ -5,6 +5,7 @@
 #include "train/device/rounds.hpp"
 #include "train/device/routine.hpp"
 #include "train/run/job.hpp"
+#include "train/run/metrics.hpp"
 #include "train/run/optimizer.hpp"
 
 namespace train {
@@ -13,6 +14,7 @@ namespace train {
 struct StepOutcome {
   double loss = 0, gradient_norm = 0;
   bool interrupted = false, out_of_time = false;
+  Costs costs;
 };
 
 class Stepper {
@@ -28,6 +30,8 @@ class Stepper {
   // Returns the examples' losses and the prediction.
   Tensors backpropagate(const Tensors& examples, const Round& round) const;
   StepOutcome share(const Tensor& report, const Tensor& norm, bool out_of_time) const;
+  Costs share_costs();
+  double peak_bytes() const;
 
   const Job& job_;
   const Parameters& parameters_;
@@ -38,6 +42,8 @@ class Stepper {
   Tensor loss_scale_;             // absent if there is none
   std::optional<Tensors> ahead_;  // the next step's first microbatch
   Routine microbatch_;
+  WaitClock data_wait_, rank_wait_;
+  int64_t shard_bytes_;
 };
 
 }  // namespace train

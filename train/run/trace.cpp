@@ -14,6 +14,7 @@ void write_trace(const fs::path& path, const Parameters& parameters, const Sched
                                    {"prediction", shape},
                                    {"timesteps", {shape[0]}},
                                    {"labels", {std::ssize(batch.labels)}}});
+  if (!batch.text.empty()) contents.emplace_back("text", batch.text_shape);
   std::optional<SafetensorsWriter> file;
   if (device.leads()) file.emplace(path, contents);
 
@@ -30,6 +31,7 @@ void write_trace(const fs::path& path, const Parameters& parameters, const Sched
     file->write_next(device.download(pictures.channels_first()));
   file->write_next({batch.timesteps.begin(), batch.timesteps.end()});
   file->write_next({batch.labels.begin(), batch.labels.end()});
+  file->write_next(batch.text);
   file->commit();
 }
 

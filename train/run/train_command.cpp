@@ -2,15 +2,11 @@
 #include <cmath>
 #include <utility>
 
-#include "train/base/console.hpp"
-#include "train/diffusion/objective.hpp"
-#include "train/diffusion/sampler.hpp"
-#include "train/files/picture_grid.hpp"
 #include "train/model/parameter_files.hpp"
 #include "train/run/commands.hpp"
-#include "train/run/job.hpp"
+#include "train/run/evaluator.hpp"
 #include "train/run/launcher.hpp"
-#include "train/run/metrics.hpp"
+#include "train/run/monitor.hpp"
 #include "train/run/stepper.hpp"
 
 namespace train {
@@ -22,39 +18,33 @@ class Trainer {
       : job_(job),
         config_(job.config),
         device_(device),
-        parameters_(device, job.unet.parameter_list(), Parameters::Use::training, config_.dtype(),
-                    config_.sharding) {
-    if (job.start) {
-      job.start->load_into(parameters_);
-      progress_ = job.start->progress;
-      checkpoint_is_untried_ = true;
-    } else if (!config_.model.weights.empty()) {
-      load_parameters(parameters_, just_weights(), config_.model.weights);
-    } else {
-      parameters_.initialise(config_.seed);
-    }
+        parameters_(device, job.unet.parameter_list(), config_.use(), config_.dtype(),
+                    config_.sharding),
+        progress_(job.start ? job.start->progress : Progress{}),
+        checkpoint_is_untried_(job.start.has_value()),
+        evaluator_(job, parameters_, progress_.step) {
+    load_weights();
     if (!config_.scales_loss())
       progress_.loss_scale = {};
     else if (!job.start || job.start->recipe.at("precision") != config_.precision)
       progress_.loss_scale = {config_.loss_scale};
     device_.trim();
-    if (device.leads()) metrics_.emplace(config_.out / "metrics.jsonl", progress_.step);
+    if (device.leads()) metrics_.emplace(config_.out / kMetricsLog, progress_.step);
     // A kill may have come between a checkpoint and its copy.
-    if (job.start && device.leads()) publish(*job.start);
+    if (job.start) alone("copying the model", [&] { publish(*job.start); });
   }
 
   int run() {
-    const StepOutcome last = train();
-    if (progress_.step < config_.steps || last.interrupted)
-      announce(last.interrupted ? "stopped" : "reached max_minutes", " and saved at step ",
-               progress_.step, " of ", config_.steps, "; run the same command to go on");
-    if (last.interrupted) return kExitInterrupted;
+    const bool goes_on = train();
+    if (progress_.step < config_.steps || !goes_on)
+      announce(goes_on ? "reached max_minutes" : "stopped", " and saved at step ", progress_.step,
+               " of ", config_.steps, "; run the same command to go on");
+    if (!goes_on) return kExitInterrupted;
     // Once all are here the checkpoint is written, and what follows can be made again.
     check(ht_barrier(device_.group(), device_.stream()));
     device_.trim();
     stop_at_once_from_now();
-    evaluate();
-    sample();
+    evaluator_.evaluate(progress_.step);
     trust_checkpoint();
     announce("loss curve: ", (config_.out / "loss.svg").string());
     announce("model:      ", (config_.out / "model").string());
@@ -67,38 +57,68 @@ class Trainer {
     if (device_.leads()) say(parts...);
   }
 
-  StepOutcome train() {
-    ProgressBar bar("train", progress_.step, config_.steps, device_.leads());
+  // The others wait for the leading rank for as long as it takes, and say why.
+  void alone(const char* work, const std::function<void()>& body) const {
+    if (!device_.leads()) return;
+    check(ht_group_busy(device_.group(), work));
+    body();
+    check(ht_group_busy(device_.group(), nullptr));
+  }
+
+  void load_weights() {
+    if (job_.start)
+      job_.start->load_into(parameters_);
+    else if (!config_.model.weights.empty())
+      load_parameters(parameters_, just_weights(), config_.model.weights);
+    else
+      parameters_.initialise(config_.seed);
+    if (const auto average = parameters_.average();
+        average && !(job_.start && job_.start->has_average))
+      parameters_.copy_array(parameters_.exact_weights(), *average);
+  }
+
+  bool is_due(int64_t interval) const {
+    return interval > 0 && progress_.step > 0 && progress_.step % interval == 0 &&
+           progress_.step < config_.steps;
+  }
+
+  // False if it was asked to stop. Either way, its last step is saved.
+  bool train() {
+    if (is_due(config_.eval_every) && !evaluator_.has_evaluated(progress_.step) &&
+        !evaluator_.evaluate(progress_.step))
+      return false;
     Stepper stepper(job_, parameters_);
+    std::optional<Monitor> monitor;
+    if (metrics_) monitor.emplace(config_, *metrics_, progress_.step, device_.ranks() > 1);
     const Stopwatch running;
-    StepOutcome outcome;
-    double recent_loss = 0;
-    for (int64_t taken = 1; progress_.step < config_.steps; ++taken) {
+    while (progress_.step < config_.steps) {
       const Stopwatch stepping;
-      outcome = stepper.step(
+      const StepOutcome outcome = stepper.step(
           progress_, config_.max_minutes > 0 && running.seconds() > 60 * config_.max_minutes);
       const auto scale =
           config_.scales_loss() ? std::optional(progress_.loss_scale.value) : std::nullopt;
       advance(outcome);
+      if (monitor)
+        monitor->add({.step = progress_.step,
+                      .loss = outcome.loss,
+                      .lr = config_.rate_at(progress_.step),
+                      .gradient_norm = outcome.gradient_norm,
+                      .seconds = stepping.seconds(),
+                      .costs = outcome.costs,
+                      .loss_scale = scale});
       trust_checkpoint();
-
-      const auto batch = static_cast<double>(config_.batch);
-      if (metrics_)
-        metrics_->add({progress_.step, outcome.loss, config_.rate_at(progress_.step),
-                       outcome.gradient_norm, batch / stepping.seconds(), scale});
-      recent_loss +=
-          (outcome.loss - recent_loss) / static_cast<double>(std::min<int64_t>(taken, 20));
-      bar.update(
-          progress_.step,
-          concat("loss ", fixed(recent_loss, 4), "  ",
-                 fixed(static_cast<double>(taken) * batch / running.seconds(), 1), " images/s"));
 
       const bool ends =
           outcome.interrupted || outcome.out_of_time || progress_.step == config_.steps;
-      if (ends || (config_.save_every > 0 && progress_.step % config_.save_every == 0)) save();
-      if (ends) break;
+      const bool saves = ends || is_due(config_.save_every);
+      if (saves) save();
+      if (ends) return !outcome.interrupted;
+      if (is_due(config_.eval_every) && !evaluator_.evaluate(progress_.step)) {
+        if (!saves) save();
+        return false;
+      }
     }
-    return outcome;
+    return true;
   }
 
   void advance(const StepOutcome& outcome) {
@@ -120,7 +140,7 @@ class Trainer {
     const Phase phase(device_, "save");
     const Checkpoint checkpoint = job_.checkpoints.save(parameters_, progress_, job_.recipe);
     checkpoint_is_untried_ = true;
-    if (device_.leads()) publish(checkpoint);
+    alone("copying the model", [&] { publish(checkpoint); });
   }
 
   // Weights can be finite and still ruined, so older checkpoints go only once the newest has been
@@ -141,40 +161,13 @@ class Trainer {
                       ", but both must be finite; nothing was saved from this step; ", advice);
   }
 
-  void publish(const Checkpoint& checkpoint) const {
+  void publish(const Checkpoint& checkpoint) {
     ModelFolder model = config_.model;
-    model.weights = checkpoint.weights();
+    model.weights = checkpoint.has_average && parameters_.average() ? checkpoint.average()
+                                                                    : checkpoint.weights();
+    if (!std::exchange(has_copied_companions_, true)) model.copy_companions(config_.out / "model");
     model.write(config_.out / "model");
     write_loss_curve(config_.out / "loss.svg", metrics_.value().losses());
-  }
-
-  void evaluate() const {
-    if (!job_.held_out) return;
-    const Phase phase(device_, "evaluate");
-    const double loss = held_out_loss(job_.unet, parameters_, job_.schedule, *job_.held_out,
-                                      config_.eval_samples, config_.microbatch);
-    if (!std::isfinite(loss))
-      fail<SharedError>("the held-out loss is ", loss,
-                        ", so the model has diverged; try a lower lr");
-    if (device_.leads())
-      write_evaluation(config_.out / "evaluation.json", progress_.step, config_.eval_samples, loss);
-    announce("held-out loss ", fixed(loss, 4), " on ", config_.eval_samples, " pictures");
-  }
-
-  void sample() const {
-    if (config_.sample_rows == 0) return;
-    const Phase phase(device_, "sample");
-    SampleRequest request = default_grid(job_.unet.config(), config_.model.no_class_label);
-    request.rows = config_.sample_rows;
-    request.steps = config_.sample_steps;
-    request.guidance = config_.guidance;
-    request.seed = config_.seed;
-    request.microbatch = config_.microbatch;
-    device_.trim();
-    const Samples samples = draw_samples(job_.unet, parameters_, job_.schedule, request);
-    const fs::path path = config_.out / "samples" / (step_name(progress_.step) + ".png");
-    if (device_.leads()) write_picture_grid(path, samples.pixels, samples.shape, request.columns);
-    announce("samples:    ", path.string());
   }
 
   const Job& job_;
@@ -182,7 +175,8 @@ class Trainer {
   Device& device_;
   Parameters parameters_;
   Progress progress_;
-  bool checkpoint_is_untried_ = false;
+  bool checkpoint_is_untried_, has_copied_companions_ = false;
+  Evaluator evaluator_;
   std::optional<MetricsLog> metrics_;  // on the leading rank
 };
 

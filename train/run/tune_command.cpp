@@ -24,13 +24,10 @@ Calls calls_in_log(const fs::path& path) {
 
 // Those of one microbatch.
 Calls calls_of_training(Device& device, const TrainConfig& config) {
-  const UNetConfig model = config.sized_model();
-  const UNet unet(model);
+  const UNet unet(config.sized_model());
   Parameters parameters(device, unet.parameter_list(), Parameters::Use::training, config.dtype());
   parameters.initialise(config.seed);
-  const int64_t count = config.microbatch;
-  const UNetInputs inputs{device.filled({count, model.height, model.width, model.channels}, 0),
-                          device.filled({count}, 0), device.upload(std::vector<int64_t>(count))};
+  const UNetInputs inputs = unet.blank_inputs(device, config.microbatch);
   Calls calls;
   const Watch watch(device, [&](const ht_kernel_report& report) { calls.add_line(report.line); });
   check(ht_shards_zero_gradients(parameters.shards(), device.stream()));

@@ -11,8 +11,6 @@
 namespace train {
 namespace {
 
-using VaePlan = std::unique_ptr<ht_vae_plan, decltype(&ht_vae_plan_destroy)>;
-
 ht_spill spill_for(const VaeOptions& options, const Device& device) {
   if (options.no_spill) return HT_SPILL_NOWHERE;
   return device.is_gpu() && options.scratch.empty() ? HT_SPILL_TO_HOST : HT_SPILL_TO_FILE;
@@ -22,9 +20,7 @@ VaePlan make_plan(const VaeOptions& options, const VaeFolder& vae, const ht_tens
                   const Device& device) {
   const auto desc = sized(ht_vae_plan_desc{.encodes = options.encodes ? 1 : 0,
                                            .input = &x,
-                                           .dtype = options.dtype == "fp32"   ? HT_FLOAT32
-                                                    : options.dtype == "bf16" ? HT_BFLOAT16
-                                                                              : HT_FLOAT16,
+                                           .dtype = dtype_named(options.dtype),
                                            .memory_bytes = options.memory,
                                            .spill = spill_for(options, device),
                                            .spill_bytes = options.spill_limit,
@@ -60,7 +56,7 @@ int32_t report(double done, void* bar) {
 
 struct VaeJob {
   const VaeOptions& options;
-  VaeFolder vae{options.model};
+  VaeFolder vae{options.model, "MODEL"};
   VaeOutput output{options.out, vae.info(), options.encodes};
   fs::path scratch = options.scratch.empty() ? output.folder() : fs::path(options.scratch);
   MappedArray input = read_vae_input(options.in, vae.info(), options.encodes, scratch);

@@ -8,11 +8,7 @@ namespace {
 class Maker {
  public:
   Maker(Device& device, const Call& call)
-      : device_(device),
-        call_(call),
-        dtype_(call.dtype == "bf16"   ? HT_BFLOAT16
-               : call.dtype == "fp16" ? HT_FLOAT16
-                                      : HT_FLOAT32) {}
+      : device_(device), call_(call), dtype_(dtype_named(call.dtype)) {}
 
   Workload convolution() {
     const ht_conv2d_desc desc = frame_desc();

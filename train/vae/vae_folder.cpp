@@ -3,7 +3,7 @@
 #include <deque>
 #include <nlohmann/json.hpp>
 
-#include "train/files/json.hpp"
+#include "train/files/settings.hpp"
 
 namespace train {
 namespace {
@@ -33,10 +33,10 @@ class ConfigTree {
 
 }  // namespace
 
-VaeFolder::VaeFolder(const fs::path& path)
+VaeFolder::VaeFolder(const fs::path& path, const char* role)
     : folder_(fs::is_directory(path / "vae") ? path / "vae" : path) {
   if (!fs::exists(folder_ / kConfig))
-    fail("MODEL is ", path, ", but must be a folder with ", kConfig, " or vae/", kConfig,
+    fail(role, " is ", path, ", but must be a folder with ", kConfig, " or vae/", kConfig,
          ", as diffusers saves it");
   const Json json = read_json(folder_ / kConfig);
   ConfigTree tree;
@@ -45,6 +45,25 @@ VaeFolder::VaeFolder(const fs::path& path)
   if (ht_vae_create(&config, &vae) != HT_OK) fail(folder_ / kConfig, ": ", last_reason());
   vae_.reset(vae);
   check(ht_vae_describe(vae, &info_));
+
+  Settings settings(json, (folder_ / kConfig).string());
+  const bool is_kl = settings.text("_class_name", "") == "AutoencoderKL";
+  scaling_factor_ = settings.number("scaling_factor", is_kl ? 0.18215 : 1, 1e-9, 1e9);
+  nlohmann::json sorted;
+  for (const auto& [key, value] : json.items())
+    if (!key.starts_with('_') && key != "scaling_factor" && key != "sample_size")
+      sorted[key] = value;
+  const std::string text = sorted.dump();
+  config_checksum_.add(std::as_bytes(std::span(text)));
+}
+
+void VaeFolder::copy_to(const fs::path& folder) const {
+  copy_if_changed(weights_file(), folder / "diffusion_pytorch_model.safetensors");
+  copy_if_changed(folder_ / kConfig, folder / kConfig);
+}
+
+std::string VaeFolder::fingerprint() const {
+  return concat("VAE ", config_checksum_.crc32, "-", weights_checksum_.crc32);
 }
 
 fs::path VaeFolder::weights_file() const {
@@ -76,6 +95,8 @@ void VaeFolder::read_weights(bool encodes) {
            " holds NaN or infinity; the file is damaged, or overflowed when it was saved");
     weights_[index] = {entry, file.read(entry)};
   }
+  for (const std::optional<Weight>& weight : weights_)
+    if (weight) weights_checksum_.add(weight->bytes);
   for (int32_t index = 0; index < info_.weight_count; ++index)
     if (const auto weight = describe(index); (weight.encodes != 0) == encodes && !weights_[index])
       fail(file.path(), " lacks the tensor ", weight.name,

@@ -2,6 +2,8 @@
 
 import halotile_backend
 from halotile.torch._patching import Report, patch, unpatch
+from halotile.torch.caching.precompute import precompute
+from halotile.torch.caching.store import Cache
 from halotile.torch.functional import (
     attention,
     conv2d,
@@ -28,6 +30,7 @@ halotile_backend.register()
 __all__ = [
     "EMA",
     "AdamW",
+    "Cache",
     "Group",
     "Plan",
     "Report",
@@ -49,6 +52,7 @@ __all__ = [
     "microbatches",
     "patch",
     "plan",
+    "precompute",
     "rms_norm",
     "save",
     "schedule",

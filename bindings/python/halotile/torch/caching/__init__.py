@@ -1,0 +1,1 @@
+"""Results that are computed once, on all ranks, and kept in files."""

@@ -1,0 +1,66 @@
+"""Short names that stand for a value's content, on any machine."""
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from halotile._abi import InvalidArgument
+from halotile.torch.training.store import fingerprint
+
+DEEPEST = 32
+
+
+def _files(path: Path) -> Iterator[bytes]:
+    if not path.exists():
+        raise InvalidArgument(f"{path} does not exist, but a Path stands for its file's content")
+    found = sorted(each for each in path.rglob("[!.]*") if each.is_file())
+    for each in found if path.is_dir() else [path]:
+        yield os.fsencode(each.relative_to(path)) + str(fingerprint(each)).encode()
+
+
+def _pieces(value: Any, depth: int) -> Iterator[bytes]:
+    if depth > DEEPEST:
+        raise InvalidArgument(f"a value nests over {DEEPEST} deep, which is the limit; give keys")
+    if value is None or isinstance(value, bool | int | float | torch.dtype):
+        yield repr(value).encode()
+    elif isinstance(value, str):
+        yield b"text " + value.encode(errors="surrogatepass")
+    elif isinstance(value, bytes):
+        yield b"bytes " + value
+    elif isinstance(value, Path):
+        yield from _files(value)
+    elif isinstance(value, torch.Tensor):
+        yield f"{value.dtype} {list(value.shape)}".encode()
+        dense = value.detach().cpu().contiguous().view(-1)
+        yield dense.view(torch.uint8).numpy().tobytes() if dense.numel() else b""
+    elif isinstance(value, Mapping):
+        yield from _pieces(sorted(value.items(), key=lambda item: repr(item[0])), depth + 1)
+    elif isinstance(value, list | tuple):
+        yield f"list of {len(value)}".encode()
+        for each in value:
+            yield from _pieces(each, depth + 1)
+    elif dataclasses.is_dataclass(value):
+        fields = [getattr(value, each.name) for each in dataclasses.fields(value)]
+        yield from _pieces(fields, depth + 1)
+    elif (array := getattr(value, "__array_interface__", None)) and array["typestr"] != "|O":
+        yield f"{array['typestr']} {array['shape']}".encode()  # of NumPy or Pillow
+        yield value.tobytes()
+    else:
+        raise InvalidArgument(
+            f"the content of a {type(value).__name__} cannot be told from another's; use text, "
+            "numbers, Paths, tensors, arrays, and lists and dicts of them, or give keys"
+        )
+
+
+def stamp_of(value: Any) -> str:
+    """16 hexadecimal digits."""
+    digest = hashlib.blake2b(digest_size=8)
+    for piece in _pieces(value, 0):
+        digest.update(len(piece).to_bytes(8, "little"))
+        digest.update(piece)
+    return digest.hexdigest()
