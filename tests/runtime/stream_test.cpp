@@ -51,7 +51,7 @@ TEST_F(Streams, EventsNoteWhenTheStreamCameToThem) {
     EXPECT_GE(seconds, kPause.count());
     EXPECT_LE(seconds, std::chrono::duration<double>(Clock::now() - start).count());
     EXPECT_EQ(ht_event_seconds(before, Event(stream), &seconds), HT_INVALID_ARGUMENT);
-    EXPECT_THAT(ht_last_error(), testing::HasSubstr("second has noted no time"));
+    EXPECT_NE(std::string(ht_last_error()).find("second has noted no time"), std::string::npos);
   }
 }
 
