@@ -58,9 +58,12 @@ IdxArray read_idx(const fs::path& path) {
   IdxArray array{read_shape(input, path), {}};
   const int64_t total = element_count(array.shape);
   // Memory follows what the file really holds, not what its header claims.
-  constexpr int64_t kTrusted = int64_t{1} << 28;
-  constexpr int64_t kPiece = int64_t{1} << 22;
-  array.values.reserve(std::min(total, kTrusted));
+  constexpr int64_t kTrusted = int64_t{1} << 28, kBestGzipRatio = 1032;
+  constexpr int64_t kPiece = int64_t{1} << 16;
+  std::error_code has_no_size;  // as a pipe has none, which is then trusted
+  const auto stored =
+      static_cast<int64_t>(std::min<uintmax_t>(fs::file_size(path, has_no_size), kTrusted));
+  array.values.reserve(std::min({total, kTrusted, stored * kBestGzipRatio}));
   for (int64_t done = 0; done < total; done += kPiece) {
     const int64_t count = std::min(kPiece, total - done);
     array.values.resize(done + count);

@@ -15,6 +15,8 @@ namespace {
 using Fields = std::map<std::string, std::string>;
 
 constexpr const char* kFileColumns[] = {"file_name", "filename", "file", "image"};
+constexpr const char* kCaptionColumns[] = {"text", "caption", "prompt"};
+constexpr const char* kLabelColumns[] = {"label"};
 
 std::string trimmed(const std::string& text) {
   constexpr const char* kSpace = " \t\n";
@@ -45,9 +47,8 @@ std::optional<std::string> first_of(const Fields& fields, std::span<const char* 
 }
 
 Description description_in(const Fields& fields) {
-  const auto label = first_of(fields, std::array{"label"});
-  return {first_of(fields, std::array{"text", "caption", "prompt"}),
-          label == "" ? std::nullopt : label};
+  const auto label = first_of(fields, kLabelColumns);
+  return {first_of(fields, kCaptionColumns), label == "" ? std::nullopt : label};
 }
 
 MetadataRow row_of(const Fields& fields, int64_t line) {
@@ -129,7 +130,19 @@ std::vector<std::string> find_header(CsvRecords& records) {
   return {};
 }
 
+// Only those that are read, or each short row under a vast header would cost as much as the header.
+std::map<std::string, size_t> known_columns(const std::vector<std::string>& header) {
+  std::map<std::string, size_t> columns;
+  using Names = std::span<const char* const>;
+  for (const Names names : {Names(kFileColumns), Names(kCaptionColumns), Names(kLabelColumns)})
+    for (const char* name : names)
+      if (const auto found = std::ranges::find(header, name); found != header.end())
+        columns[name] = found - header.begin();
+  return columns;
+}
+
 std::vector<MetadataRow> read_rows(CsvRecords& records, const std::vector<std::string>& header) {
+  const auto columns = known_columns(header);
   std::vector<MetadataRow> rows;
   for (auto record = records.next(); !record.empty(); record = records.next()) {
     while (!record.empty() && is_blank(record.back())) record.pop_back();
@@ -137,10 +150,9 @@ std::vector<MetadataRow> read_rows(CsvRecords& records, const std::vector<std::s
     if (record.size() > header.size() || header[record.size() - 1].empty())
       fail("has more fields on line ", records.line,
            " than its header names; put quotes around a caption that holds the separator");
-    record.resize(header.size());
     Fields fields;
-    for (size_t column = 0; column < header.size(); ++column)
-      fields.try_emplace(header[column], record[column]);
+    for (const auto& [name, column] : columns)
+      fields[name] = column < record.size() ? record[column] : "";
     rows.push_back(row_of(fields, records.line));
   }
   return rows;

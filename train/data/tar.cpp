@@ -65,7 +65,7 @@ struct Notes {
       if (length < 1 || length > std::ssize(records) || space >= static_cast<size_t>(length) - 1)
         fail("has a damaged pax header");
       const std::string_view record = records.substr(space + 1, length - space - 2);
-      if (record.starts_with("path=")) name = record.substr(5);
+      if (record.starts_with("path=")) name = text_in(record.substr(5));
       if (record.starts_with("size=")) bytes = number_in(record.substr(5), 10);
       records.remove_prefix(length);
     }

@@ -16,21 +16,33 @@ constexpr uint64_t kMaxTableBytes = uint64_t{4} << 20;
 
 size_t width_of(ht_dtype dtype) { return dtype == HT_FLOAT32 ? 4 : 2; }
 
+// Json::get would cut 2.5 to 2, and has no defined result for 1e300.
+Shape whole_numbers(const Json& description, const char* key) {
+  const Json& list = description.at(key);
+  for (const Json& number : list)
+    if (!number.is_number_unsigned() || number.get<uint64_t>() > INT64_MAX)
+      fail("has ", json_line(number).substr(0, 40), " in its ", key,
+           ", which must hold whole numbers from 0 to 2^63 - 1");
+  return list.get<Shape>();
+}
+
 // Throws the reason why the description is wrong.
 SafetensorsReader::Entry parse_entry(const Json& description, uint64_t data_start) {
   const auto dtype_name = description.at("dtype").get<std::string>();
   const std::map<std::string, ht_dtype> dtypes{
       {"F32", HT_FLOAT32}, {"F16", HT_FLOAT16}, {"BF16", HT_BFLOAT16}};
   if (!dtypes.contains(dtype_name)) fail("is ", dtype_name, ", but must be F32, F16 or BF16");
-  const auto first = description.at("data_offsets").at(0).get<uint64_t>();
-  const auto end = description.at("data_offsets").at(1).get<uint64_t>();
-  SafetensorsReader::Entry entry{dtypes.at(dtype_name), description.at("shape").get<Shape>(),
+  const Shape offsets = whole_numbers(description, "data_offsets");
+  if (offsets.size() != 2) fail("has data_offsets ", shape_text(offsets), ", but needs two");
+  const uint64_t first = offsets[0], end = offsets[1];
+  SafetensorsReader::Entry entry{dtypes.at(dtype_name), whole_numbers(description, "shape"),
                                  data_start + first, end - first};
-  uint64_t bytes = width_of(entry.dtype);
-  bool sound = first <= end && end <= INT64_MAX;
+  // Sizes of 0 are left out of this, since even an empty tensor's strides must not overflow.
+  auto room = static_cast<int64_t>(width_of(entry.dtype));
   for (const int64_t size : entry.shape)
-    sound = sound && size >= 0 && !__builtin_mul_overflow(bytes, size, &bytes);
-  if (!sound || bytes != entry.bytes)
+    if (size != 0 && __builtin_mul_overflow(room, size, &room))
+      fail("has shape ", shape_text(entry.shape), ", which is too large for any tensor");
+  if (first > end || element_count(entry.shape) * width_of(entry.dtype) != entry.bytes)
     fail("has shape ", shape_text(entry.shape), ", which does not fit its bytes ", first, " to ",
          end);
   return entry;
