@@ -54,6 +54,7 @@ void Ledger::add_call(int rank, Reader& message) {
     if (account.open.empty()) account.clock = new_clock(account.party.get());
     if (meeting.number > account.settled + account.open.size()) account.open.emplace_back();
     Round& round = account.open[meeting.number - account.settled - 1];
+    if (round.is_vote()) throw Garbled();
     auto faction = std::ranges::find_if(round.factions, [&](const Faction& each) {
       return each.digest == said.digest && each.label == said.label;
     });
@@ -83,6 +84,7 @@ std::optional<Ledger::Tally> Ledger::add_vote(int rank, Reader& message) {
         {.factions = {{kVoteLabel, 0, place}}, .ballots = Ballots(party.size())});
   }
   Round& round = account.open.front();
+  if (!round.is_vote()) throw Garbled();
   round.factions.front().ranks.push_back(rank);
   round.ballots[std::ranges::find(party, rank) - party.begin()] = message.words();
   if (++round.present < party.size()) return std::nullopt;
@@ -285,7 +287,7 @@ std::vector<Ledger::Warning> Ledger::review() {
     for (const Faction& faction : round.factions)
       for (const int64_t rank : faction.ranks)
         // A vote holds the host, whose streams may yet start the calls that it made before.
-        if (Rank& it = ranks_[rank]; round.ballots.empty() || it.started >= it.made_before_vote)
+        if (Rank& it = ranks_[rank]; !round.is_vote() || it.started >= it.made_before_vote)
           it.waits_in.push_back(&account);
   }
   pass_on_waits_of_batches();

@@ -66,6 +66,7 @@ class Ledger {
     size_t present = 0;
     std::map<int64_t, Signature> with_counts;  // by place in the party
     Ballots ballots;                           // likewise, in a vote
+    bool is_vote() const { return !ballots.empty(); }
   };
   struct Account {
     std::shared_ptr<const Party> party;

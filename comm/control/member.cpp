@@ -5,6 +5,13 @@
 #include "comm/control/ticker.hpp"
 
 namespace ht {
+namespace {
+
+Error unreadable(int rank) {
+  return {HT_RANK_FAILED, concat("rank ", rank, " could not read a control message")};
+}
+
+}  // namespace
 
 Member::Member(const Terms& terms, Journal& journal, Failure& failure)
     : journal_(journal), failure_(failure) {
@@ -77,8 +84,10 @@ bool Member::await_admission(Patience& patience) try {
 }
 
 void Member::wait_until(Lock& lock, const std::function<bool()>& is_done) {
-  changed_.wait(lock, [&] { return is_done() || failure_.is_set(); });
-  if (!is_done()) failure_.throw_if_set();
+  changed_.wait(lock, [&] { return is_done() || failure_.is_set() || calls_before_hub_left_; });
+  if (is_done()) return;
+  failure_.throw_if_set();
+  fail(HT_RANK_FAILED, "rank 0 of ", size, " left the group before rank ", rank, " had set it up");
 }
 
 void Member::wait_for_everyone() {
@@ -106,6 +115,7 @@ Ballots Member::vote(const Party& party, std::span<const int64_t> ballot) {
   if (!ballots_)
     fail(HT_RANK_FAILED, "rank 0 of ", size, " left the group, but rank ", rank, " needed it for ",
          kVoteLabel, at_place(place));
+  if (ballots_->size() != party.ranks.size()) throw unreadable(rank);
   return std::exchange(ballots_, std::nullopt).value();
 }
 
@@ -165,7 +175,7 @@ void Member::serve() {
       // The hub may only be frozen, and should not blame us when it wakes.
       if (failure_.set(error)) connection_.post(Letter::of(error));
     } catch (const std::exception&) {
-      failure_.set({HT_RANK_FAILED, concat("rank ", rank, " could not read a control message")});
+      failure_.set(unreadable(rank));
     }
     if (failure_.is_set()) {
       connection_.flush();
@@ -203,18 +213,27 @@ void Member::handle(Reader& message) {
     case Topic::admitted:
     case Topic::beat: return;
     case Topic::welcome:
+      if (is_welcome_) throw Garbled();  // others now read these fields without the lock
       is_one_host = message.word() != 0;
       own_address = message.text();
       if (own_address.empty()) own_address = connection_.socket().own_address();
       is_welcome_ = true;
       return;
-    case Topic::trade:
-      if (std::ssize(traded_.emplace(message.texts())) != size) throw Garbled();
+    case Topic::trade: {
+      // Checked before it is kept, since whoever waits for it takes it even after a failure.
+      std::vector<std::string> texts = message.texts();
+      if (std::ssize(texts) != size) throw Garbled();
+      traded_ = std::move(texts);
       return;
+    }
     case Topic::vote: {
       Ballots distinct(message.length()), all;
       for (std::vector<int64_t>& ballot : distinct) ballot = message.words();
-      for (const int64_t index : message.words()) all.push_back(distinct.at(index));
+      for (const uint64_t index : message.words()) {
+        // Each is a copy, so a short message with more than the job has could fill the memory.
+        if (index >= distinct.size() || std::ssize(all) == size) throw Garbled();
+        all.push_back(distinct[index]);
+      }
       ballots_ = std::move(all);
       return;
     }
