@@ -6,6 +6,8 @@ JOBS ?= $(shell nproc)
 PYTHON ?= python3
 # The Python of the machine that gpu-kit is for.
 KIT_PYTHON ?= 3.12
+FUZZ_SECONDS ?= 600
+FUZZ_TARGETS ?= $(basename $(notdir $(wildcard tests/fuzz/*.cpp)))
 
 VENV := .venv
 PACKAGES := scripts/install-packages.sh
@@ -22,8 +24,8 @@ CTEST = GTEST_BRIEF=1 ctest --verbose --no-tests=error --test-dir
 PYTEST = HALOTILE_BUILD=$(1) $(VENV)/bin/python -m pytest
 
 .NOTPARALLEL:
-.PHONY: all demo check test test-full test-asan test-tsan bench gpu-kit lint format install clean \
-	test-build reference
+.PHONY: all demo check test test-full test-asan test-tsan fuzz bench gpu-kit lint format install \
+	clean test-build reference
 
 all:
 	@$(PACKAGES) --report build
@@ -62,6 +64,7 @@ test-full: test test-asan test-tsan
 	$(CTEST) $(BUILD) -L full
 	$(call PYTEST,$(BUILD)) -m full
 	$(VENV)/bin/python tests/mutation/delete_waits.py
+	$(MAKE) fuzz FUZZ_SECONDS=20
 
 test-asan: SANITIZERS := address,undefined
 test-tsan: SANITIZERS := thread
@@ -69,6 +72,20 @@ test-asan test-tsan: test-%: reference
 	$(call compile,$(BUILD)/$*,-DHALOTILE_TESTS=ON -DHALOTILE_SANITIZE=$(SANITIZERS),all)
 	$(CTEST) $(BUILD)/$* -LE full
 	$(call PYTEST,$(BUILD)/$*) -m 'not slow and not full'
+
+# No input of 4 KiB needs 64 MiB at once, or ten seconds.
+fuzz:
+	@$(PACKAGES) build fuzz
+	@CXX="$$(command -v clang++-22 || echo clang++)" \
+		cmake -S tests/fuzz -B $(BUILD)/fuzz -G Ninja --log-level=WARNING >/dev/null
+	@cmake --build $(BUILD)/fuzz --parallel $(JOBS) --target $(FUZZ_TARGETS)
+	@$(PYTHON) tests/fuzz/seeds.py $(BUILD)/fuzz/inputs
+	@cd $(BUILD)/fuzz && for name in $(FUZZ_TARGETS); do \
+		bin/$$name inputs/$$name -dict=inputs/$$name.dict -artifact_prefix=$$PWD/$$name- \
+			-max_total_time=$(FUZZ_SECONDS) -max_len=4096 -len_control=10 \
+			-malloc_limit_mb=64 -timeout=10 2>$$name.log || { tail -n 100 $$name.log; exit 1; }; \
+		echo "$$name: $$(grep DONE $$name.log)"; \
+	done
 
 bench: reference
 	@$(PACKAGES) bench

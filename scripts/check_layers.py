@@ -26,6 +26,8 @@ TRAINER = [
 VAE = ["graph", "layers", "families", "schedule", "run"]
 SIMULATOR = ["base", "ptx", "memory", "machine", "isa", "runtime", "main.cpp"]
 CLIENTS = ["train", "tests", "bench"]
+# The fuzz targets call the parsers in these directly.
+FUZZED = [["train", "base"], ["train", "files"], ["train", "data"], ["comm", "control"]]
 
 
 def may_include(source: list[str], target: list[str]) -> bool:
@@ -40,6 +42,8 @@ def may_include(source: list[str], target: list[str]) -> bool:
         return target == ["cuda_calls.inc"] or (target[:2] == source[:2] and target[2] in below)
     if source[:2] == ["tests", "gpusim"]:  # the programs that test it
         return len(target) == 1 or (target[:2] == source[:2] and target[2] not in SIMULATOR)
+    if source[:2] == ["tests", "fuzz"] and target[:2] in FUZZED:
+        return True
     return target[0] in ("halotile", source[0])
 
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs the Debian or Ubuntu packages that the named groups need, if any are missing.
 #
-#   scripts/install-packages.sh [--report] build|demo|test|bench|lint...
+#   scripts/install-packages.sh [--report] build|demo|test|bench|lint|fuzz...
 #
 # With --report it only says what is missing.
 set -euo pipefail
@@ -9,6 +9,8 @@ set -euo pipefail
 # Version 22 passes over the system's headers, which makes it three times as fast.
 tidy=clang-tidy
 if apt-cache show clang-tidy-22 >/dev/null 2>&1; then tidy=clang-tidy-22; fi
+fuzzer=(clang libclang-rt-dev)
+if apt-cache show clang-22 >/dev/null 2>&1; then fuzzer=(clang-22 libclang-rt-22-dev); fi
 
 report_only=false
 wanted=()
@@ -22,7 +24,8 @@ for group in "$@"; do
                    libgloo-dev iproute2) ;;
     bench) wanted+=(libbenchmark-dev python3-venv ca-certificates) ;;
     lint) wanted+=(clang-format "$tidy" shellcheck) ;;
-    *) echo "$0: there is no group '$group'; use build, demo, test, bench or lint" >&2; exit 2 ;;
+    fuzz) wanted+=("${fuzzer[@]}" python3) ;;
+    *) echo "$0: there is no group '$group'; use build, demo, test, bench, lint or fuzz" >&2; exit 2 ;;
   esac
 done
 

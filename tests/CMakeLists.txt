@@ -44,3 +44,8 @@ if(TARGET halotile_cuda)
   target_include_directories(range_printer SYSTEM PRIVATE ${CUDA_INCLUDE_DIR} ${CUBLASLT_INCLUDE_DIR})
 endif()
 add_test_folder(huge LABELS full RUN_SERIAL ON)
+
+# Never built: it tells clang-tidy how to read the targets of fuzz/, which is a project of its own.
+file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*.cpp)
+add_library(fuzz_for_lint OBJECT EXCLUDE_FROM_ALL ${fuzz_sources})
+target_link_libraries(fuzz_for_lint PRIVATE test_support)
