@@ -153,7 +153,11 @@ def measure_start_up(build: Path, scratch: Path) -> None:
         pictures = write_pictures(scratch / str(count) / "pictures", count, 256)
         cache, cells = make_cache(build, pictures, 16, (2, 8)), []
         for data, more in ((pictures, {}), (cache, {"cross_attention_dim": 8})):
-            config = {"model": model | more, "data": str(data), "out": str(out := scratch / "out")}
+            config: dict[str, Any] = {
+                "model": model | more,
+                "data": str(data),
+                "out": str(out := scratch / "out"),
+            }
             config |= {"steps": 1, "batch": 1, "sample_rows": 0, "device": "cpu"}
             (scratch / "config.yaml").write_text(yaml.safe_dump(config))
             seconds = []

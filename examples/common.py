@@ -91,17 +91,27 @@ def find_pictures(folder: Path) -> list[Path]:
     for each in paths:
         if not each.with_suffix(".txt").exists():
             raise SystemExit(f"{each} has no caption; write it in {each.with_suffix('.txt')}")
+        read_caption(each)
     return paths
 
 
 def read_picture(path: Path, side: int) -> torch.Tensor:
     with Image.open(path) as file:
-        picture = ImageOps.fit(ImageOps.exif_transpose(file).convert("RGB"), (side, side))
+        picture = ImageOps.exif_transpose(file)
+    if picture.mode.startswith("I"):  # 16 bits, as depth maps have, which Pillow would clip
+        picture = Image.fromarray((np.array(picture) / 257).round().astype(np.uint8))
+    white = Image.new("RGBA", picture.size, "white")
+    picture = ImageOps.fit(
+        Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB"), (side, side)
+    )
     return torch.from_numpy(np.array(picture)).permute(2, 0, 1) / 127.5 - 1
 
 
 def read_caption(picture: Path) -> str:
-    return picture.with_suffix(".txt").read_text("utf-8-sig").strip()
+    try:
+        return (path := picture.with_suffix(".txt")).read_text("utf-8-sig").strip()
+    except UnicodeDecodeError:
+        raise SystemExit(f"{path} is not in UTF-8; save it as that") from None
 
 
 @lru_cache(2)

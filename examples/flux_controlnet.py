@@ -8,7 +8,6 @@ picture of that name for each. OUT/controlnet is the result, for `from_pretraine
 """
 
 import argparse
-import shutil
 from pathlib import Path
 
 import common
@@ -48,10 +47,7 @@ def write_starting_controlnet(arguments: argparse.Namespace, folder: Path) -> No
         with safe_open(path, "pt") as file:
             for name in own.keys() & file.keys():
                 own[name].copy_(file.get_tensor(name))
-    partial = folder.with_suffix(".partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    controlnet.save_pretrained(partial)
-    partial.rename(folder)
+    controlnet.save_pretrained(folder)
 
 
 def precompute(arguments: argparse.Namespace, samples: list[Sample]) -> ht.Cache:
@@ -90,21 +86,22 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--controls", type=Path, required=True)
     parser.add_argument("--layers", type=common.positive, default=4)
-    parser.add_argument("--single-layers", type=common.positive, default=10)
+    parser.add_argument("--single-layers", type=int, default=10)
     parser.add_argument("--guidance", type=float, default=3.5, help="that a distilled Flux is told")
     arguments = parser.parse_args()
     samples = find_samples(arguments.data, arguments.controls)
 
     group = ht.init()
-    if group.rank == 0 and not (arguments.out / "start").exists():
+    start = arguments.out / f"start-{arguments.layers}-{arguments.single_layers}"
+    if group.rank == 0 and not (start.exists() and (arguments.out / "checkpoints").exists()):
         # This takes minutes. The others wait for as long as this rank lives, and say why.
         with group.busy("copying the transformer's blocks into a ControlNet"):
-            write_starting_controlnet(arguments, arguments.out / "start")
+            write_starting_controlnet(arguments, start)
     group.barrier()
     cache = precompute(arguments, samples)
 
     dtype = common.DTYPES[arguments.precision]
-    controlnet = common.trainable(arguments.out, "start", arguments, FluxControlNetModel)
+    controlnet = common.trainable(arguments.out, start.name, arguments, FluxControlNetModel)
     transformer = common.frozen(arguments.model, "transformer", dtype, offload=False)
     if arguments.recompute:
         transformer.enable_gradient_checkpointing()

@@ -131,6 +131,12 @@ void add_data_options(CLI::App& command, train::DataOptions& options) {
           ->check(CLI::Range(1, 16384));
   command.add_flag("--buckets", options.buckets, "To the nearest shape of that area instead")
       ->needs(size);
+  command
+      .add_option("--step", options.step,
+                  "Their sides are multiples of this; precompute takes 64 for SD's VAE")
+      ->transform(without_leading_zeros)
+      ->check(CLI::Range(1, 16384))
+      ->needs("--buckets");
   command.add_option("--dump", options.dump, "A folder to write each into, as a PNG");
 }
 

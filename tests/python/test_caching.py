@@ -1,5 +1,6 @@
 """ht.precompute."""
 
+import fcntl
 import logging
 import os
 import time
@@ -105,6 +106,38 @@ def test_a_changed_sample_file_or_maker_is_noticed(tmp_path, alone):
     assert run(keys="abcdefg") == run(keys=list("abcdefg")) == list(range(16, 23))
 
 
+def test_palettes_names_and_linked_folders_count(tmp_path, alone):
+    red, blue = (Image.new("P", (2, 2), colour) for colour in ("red", "blue"))
+    (tmp_path / "weights").mkdir()
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/link").symlink_to(tmp_path / "weights")
+    for name in ("cat", "dog"):
+        (tmp_path / name).write_text("the same")
+    samples, seen = [red, blue, tmp_path / "cat", tmp_path / "dog"], []
+    for content in "aab":
+        (tmp_path / "weights/file").write_text(content)
+        ht.precompute(
+            lambda each: seen.append(each) or torch.ones(1),
+            samples,
+            tmp_path / "out",
+            made_by=tmp_path / "model",
+        )
+    assert len(seen) == 8
+
+
+def test_a_users_index_and_a_cache_that_a_run_reads_are_kept(tmp_path, alone):
+    (tmp_path / "index.jsonl").write_text('{"mine": 1}')
+    with pytest.raises(InvalidArgument, match="of its own"):
+        square_all(tmp_path, 2)
+    square_all(out := tmp_path / "out", 2)
+    fcntl.flock(reader := os.open(out, os.O_RDONLY), fcntl.LOCK_SH)
+    ht.precompute(Squares(), [5], out)
+    with pytest.raises(Error, match="a run is reading"):
+        ht.precompute(Squares(), [5], out, made_by="another")
+    os.close(reader)
+    assert len(tensors_in(out)) == 3
+
+
 def through_a_sharded_model(out):
     model = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Linear(5, 2)).requires_grad_(False)
     samples = list(torch.randn(9, 3))
@@ -145,7 +178,8 @@ def test_one_ranks_failure_or_other_data_is_told_to_all(tmp_path):
 @pytest.mark.parametrize(
     ("fn", "dataset", "options", "message"),
     [
-        (torch.tensor, [float("nan")], {}, "NaN for sample 0"),
+        (torch.tensor, [float("nan")], {}, "NaN.* sample 0"),
+        (lambda big: torch.tensor(big).half(), [1e6], {}, "infinity in fp16"),
         (str, [1], {}, "must return a tensor"),
         (lambda _: {"a": 1}, [1], {}, "needs a name and a tensor"),
         (lambda _: torch.zeros(3), [1, 2], {"batch": 2}, "needs a row each"),

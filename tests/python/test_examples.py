@@ -189,7 +189,7 @@ def test_flux_controlnet_outlasts_a_rank_that_works_alone_and_equals_one_rank(tm
         run_ranks(1, run_script, "flux_controlnet.py", arguments)
     first, second, start = (
         result(diffusers.FluxControlNetModel, tmp_path / each)
-        for each in ("a/controlnet", "b/controlnet", "a/start")
+        for each in ("a/controlnet", "b/controlnet", "a/start-1-1")
     )
     assert digest(first) == digest(second) and 1e-3 < error(first, start) < 0.1
     assert torch.equal(start["x_embedder.weight"], build("flux").x_embedder.weight)

@@ -82,6 +82,23 @@ def test_the_result_loads_as_a_pipeline_that_makes_our_samples(tmp_path, kind):
     assert relative_error(ours["pixels"].clamp(-1, 1), 2 * theirs - 1) < 1e-4
 
 
+def test_another_text_encoder_is_told_of_and_fp16_variants_are_read(tmp_path):
+    cache, encoders = latents_of_photos(tmp_path), [tmp_path / "first", tmp_path / "second"]
+    for folder, variant in zip(encoders, (None, "fp16"), strict=True):
+        ENCODERS["clip"]().save_pretrained(folder / "text_encoder", variant=variant)
+        tokenizer().save_pretrained(folder / "tokenizer")
+    run_ranks(1, embed, [encoders[0], cache])
+    work = text_workspace(tmp_path, cache).train(steps=1)
+    commands = [
+        [encoders[1], tmp_path / "other", "--prompt=a"],
+        [work.out / "model", tmp_path / "own", "--prompt=a"],
+    ]
+    run_ranks(1, embed, *commands)
+    for name, warns in (("other", True), ("own", False)):
+        said = halotile("sample", work.out, "-o", tmp_path / "s.png", "--cache", tmp_path / name)
+        assert ("were not embedded as the model's were" in said) == warns
+
+
 def test_embedding_mistakes_are_explained(tmp_path):
     cache, source = latents_of_photos(tmp_path), tmp_path / "pipeline"
     save_pipeline(source, text_encoder=ENCODERS["clip"](), tokenizer=tokenizer())

@@ -17,7 +17,7 @@ TINY_SD = SD2 | {"sample_size": 4, "block_out_channels": [16, 24], "attention_he
 TINY_SD |= {"norm_num_groups": 4, "down_block_types": ["CrossAttnDownBlock2D", "DownBlock2D"]}
 TINY_SD |= {"up_block_types": ["UpBlock2D", "CrossAttnUpBlock2D"]}
 PROMPTS = ["a red fox, sitting", "it's $HOME"]
-TOKENS, SCALING = 7, 0.4
+SCALING = 0.4
 
 
 def build(name, **changes):
@@ -49,16 +49,16 @@ def read_store(folder):
     return header, samples, {name: value for shard in shards for name, value in shard.items()}
 
 
-def embedding(text, width=48):
+def embedding(text, width=48, tokens=7):
     generator = torch.Generator().manual_seed(zlib.crc32(text.encode()))
-    return torch.randn(TOKENS, width, generator=generator)
+    return torch.randn(tokens, width, generator=generator)
 
 
-def write_texts(cache, dtype=torch.float32, width=48):
+def write_texts(cache, dtype=torch.float32, **shape):
     captions = [each["caption"] for each in read_store(cache / "latents")[1] if "caption" in each]
     texts = [*captions, "", *PROMPTS]
     (folder := cache / "text").mkdir(exist_ok=True)
-    tensors = {f"{i:016x}/embedding": embedding(t, width).to(dtype) for i, t in enumerate(texts)}
+    tensors = {f"{i:016x}/embedding": embedding(t, **shape).to(dtype) for i, t in enumerate(texts)}
     save_file(tensors, folder / f"shard-{0:016x}.safetensors", {"version": "1", "maker": "made up"})
     header = {"format": "halotile cache", "version": 1, "maker": "made up", "samples": len(texts)}
     header["notes"] = {"captions": len(captions), "prompts": PROMPTS}

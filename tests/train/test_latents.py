@@ -135,6 +135,21 @@ def test_mistakes_are_refused_before_anything_is_written(vae, tmp_path):
     assert not cache.exists() and not list(tmp_path.glob("*/latents"))
 
 
+def test_a_cache_in_use_or_of_other_pictures_is_not_replaced(vae, cache, tmp_path):
+    before = files_of(own := shutil.copytree(cache, tmp_path / "cache"))
+    others = write_photos(tmp_path / "others", 1, first=30)
+    assert "DATA has none of them" in precompute(vae, others, own, status=1)
+    work = text_workspace(tmp_path, own, steps=10**6, save_every=0)
+    try:
+        work.start(1)
+        assert "another run is using" in precompute(
+            vae, cache.parent / "photos", own, size=64, status=1
+        )
+    finally:
+        work.kill_stragglers()
+    assert files_of(own) == before
+
+
 def test_a_newer_cache_is_left_alone(vae, tmp_path):
     photos, cache = write_photos(tmp_path / "photos", 1), tmp_path / "cache"
     precompute(vae, photos, cache)

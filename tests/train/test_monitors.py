@@ -1,17 +1,14 @@
 """Evaluation at intervals, and what a run reports about itself."""
 
 import os
-import pty
-import re
 import runpy
 import signal
-import subprocess
 import sys
 import time
 
 import pytest
 from caches import write_photos
-from support import PATIENCE, PROGRAM, ROOT, TINY_MODEL, ranks_of, wait_until
+from support import PATIENCE, ROOT, TINY_MODEL, ranks_of, wait_until
 from test_against_diffusers import read_trace
 
 
@@ -80,20 +77,6 @@ def test_memory_and_time_left_are_logged(unbroken):
     assert lines[-1]["seconds_left"] == 0 and all(line["seconds_left"] >= 0 for line in lines)
     memory = [line["memory_mib"] for line in lines]
     assert memory == sorted(memory) and 1 < memory[0] < 1000
-
-
-def test_a_terminal_shows_every_figure(work):
-    ours, theirs = pty.openpty()
-    with subprocess.Popen([PROGRAM, *work.arguments({"ranks": 2})], stderr=theirs):
-        os.close(theirs)
-        shown = b""
-        with pytest.raises(OSError):  # which is how a terminal ends
-            while True:
-                shown += os.read(ours, 4096)
-    os.close(ours)
-    first = r"1/8  loss [\d.]+  [\d.]+ images/s  \d+:\d+ left"
-    second = r"lr 0.001  norm [\d.]+  [\d.]+ GiB  waits \d+% for data, \d+% for ranks"
-    assert re.search(rf"{first}\r\n{second}\x1b\[A", shown.decode())
 
 
 @pytest.mark.parametrize("name", ["loss.svg", "evaluation.jsonl"])

@@ -51,7 +51,7 @@ def test_a_pax_name_ends_at_a_zero_byte_as_any_other_does(tmp_path):
     shard = tar_of({"caf\xe9.png": png, "caf\xe9.txt\0.png": b"one"}, tarfile.PAX_FORMAT)
     samples, said = listed(fill(tmp_path, {"a.tar": shard}) / "a.tar", "--dump", tmp_path / "dump")
     assert (samples["caf\xe9"]["caption"], said) == ("one", "")
-    assert os.listdir(tmp_path / "dump") == ["caf\xe9.png"]
+    assert sorted(os.listdir(tmp_path / "dump")) == [".halotile", "caf\xe9.png"]
 
 
 def test_short_rows_under_a_vast_header_are_read_in_time(tmp_path):

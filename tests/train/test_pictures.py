@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import struct
 import subprocess
 import tarfile
@@ -236,6 +235,7 @@ def test_metadata_in_its_usual_forms(form, two):
     [
         ("metadata.csv", "file_name,text\na.png,one, two\n", "more fields on line 2"),
         ("metadata.csv", 'file_name,text\n\na.png,"open\n', "quote on line 3 that is never closed"),
+        ("metadata.csv", 'file\ttext\na.png\t"a\nin/b.JPG\t"b" c', "line 2 that is never closed"),
         ("metadata.csv", "a.png,a door\n", "no header such as file_name,text"),
         ("metadata.csv", "file_name,text\na.png,x\na.png,y\n", "both describe"),
         ("metadata.csv", "file_name,label\na.png,1\n", "b.JPG has no label, but others have"),
@@ -263,7 +263,7 @@ def test_webdataset_shards(kind, tmp_path):
     samples, said = listed(tmp_path / "shards", "--dump", tmp_path / "dump")
     found = {key: (each["caption"], each["label"], each["width"]) for key, each in samples.items()}
     assert (found, said) == ({"1": ("one", 7, 16), long: ("two", 3, 16), "3": (None, 0, 8)}, "")
-    assert len(os.listdir(tmp_path / "dump")) == 3
+    assert len(list(tmp_path.glob("dump/*.png"))) == 3
     assert listed(tmp_path / "shards/1.TAR")[0].keys() == {"3"}
 
 
@@ -307,6 +307,9 @@ def test_d5_a_folder_is_seen_once_an_epoch(count, work, photos):
         [np.round((step["pixels"].mean((1, 2, 3)) + 1) * 127.5) for step in traced(work)]
     )
     assert (np.sort(order.reshape(4, count)) == np.arange(count)).all()
+    assert count == 1 or len({tuple(epoch) for epoch in order.reshape(4, count)}) > 1
+    assert len({each.tobytes() for step in traced(work) for each in step["noise"]}) == 4 * count
+    assert len({each for step in traced(work) for each in step["timesteps"]}) > 3 * count
 
 
 def test_buckets_crops_and_flips_do_not_depend_on_ranks_or_restarts(work, photos):
@@ -322,6 +325,7 @@ def test_buckets_crops_and_flips_do_not_depend_on_ranks_or_restarts(work, photos
         trace=True,
     )
     work.train()
+    assert "2 of an epoch's 12 examples are repeats" in work.said
     steps, wanted = traced(work), work.metrics()
     for epoch in (steps[:4], steps[4:]):
         assert sorted(step["pixels"].shape[2:] for step in epoch) == [

@@ -1,6 +1,7 @@
 """halotile plan."""
 
 import re
+import shutil
 
 import pytest
 from simulator import GPUSIM, needs_programs
@@ -65,3 +66,21 @@ def test_the_plan_is_within_a_tenth_of_what_the_trainer_allocates(tmp_path):
     said = halotile("train", DEMO, *settings, *brief, under=[GPUSIM, "--dry"])
     peak = int(re.search(r"held at most (\d+)", said)[1]) / 2**20
     assert float(row["total"]) - float(row["reserve"]) == pytest.approx(peak, rel=0.1)
+
+
+@needs_programs
+@pytest.mark.full
+def test_sd2_runs_dry_on_eight_cards_within_its_plan(tmp_path):
+    """It writes 17 GB."""
+    from caches import make_cache, write_texts
+
+    cache = write_texts(make_cache(tmp_path, size=256), width=1024, tokens=77)
+    settings = [f"data={cache}", f"out={tmp_path}/out", "ranks=8", "batch=256", "device=cuda"]
+    row = plan(*settings, "--memory=24GB", config=SD2)[0][0]
+    settings += [f"sharding={row['sharding']}", "steps=2", "sample_steps=1"]
+    dry = [GPUSIM, "--dry", "--gpus=8", "--memory=24GiB"]
+    said = halotile("train", SD2, *settings, under=dry, timeout=900)
+    shutil.rmtree(tmp_path / "out")
+    peaks = [int(each) / 2**20 for each in re.findall(r"held at most (\d+)", said)]
+    planned = float(row["total"]) - float(row["reserve"])
+    assert peaks == pytest.approx([planned] * 8, rel=0.1)

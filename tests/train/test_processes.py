@@ -77,7 +77,7 @@ def test_the_time_limit_saves_and_still_samples(work):
 
 def test_two_runs_cannot_share_a_folder(work):
     process = work.start(1, **ENDLESS)
-    assert "another run is writing" in work.train(status=1).said
+    assert "another run is using" in work.train(status=1).said
     assert process.poll() is None
 
 
@@ -91,7 +91,8 @@ def test_a_terminal_gets_a_progress_bar(work):
             shown += piece
     os.close(ours)
     assert process.wait(PATIENCE) == 0
-    bar = rb"\r\x1b\[Ktrain \[#*\.+\] 1/8  loss \d\.\d+  [\d.]+ images/s  \d+:\d\d left\r\x1b"
+    bar = rb"\r\x1b\[Jtrain \[#*\.+\] 1/8  loss \d\.\d+  [\d.]+ images/s  \d+:\d\d left\r\n"
+    bar += rb"lr 0.001  norm [\d.]+  [\d.]+ GiB  waits \d+% for data, \d+% for ranks\x1b\[A\r"
     assert re.search(bar, shown), shown
 
 

@@ -30,6 +30,7 @@ from safetensors.torch import load_file
 from support import WEIGHTS, halotile
 from test_against_diffusers import TOLERANCE, read_trace, relative_error, replay
 
+pytestmark = pytest.mark.filterwarnings("ignore:__array:DeprecationWarning")  # of diffusers
 NOISE = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}
 NOISE |= {"clip_sample": False, "set_alpha_to_one": False, "steps_offset": 1}
 # Between them, these use every option that halotile implements.
@@ -173,6 +174,15 @@ def test_a_pipeline_with_another_encoder_is_told_so(cache, tmp_path):
     save_vae(tmp_path / "start/vae", block_out_channels=[8, 8, 8, 8])
     work = text_workspace(tmp_path, cache, model=str(tmp_path / "start")).train(steps=1)
     assert "is not the one that made the latents" in work.said
+
+
+def test_a_pipeline_of_fp16_variants_with_lists_and_another_scheduler_is_read(cache, tmp_path):
+    lists = {"layers_per_block": [1, 1], "only_cross_attention": [False, False]}
+    unet = build("sd2_unet", **TINY_SD | lists).half()
+    unet.save_pretrained(tmp_path / "start/unet", variant="fp16")
+    diffusers.KDPM2DiscreteScheduler().save_pretrained(tmp_path / "start/scheduler")
+    work = text_workspace(tmp_path, cache, model=str(tmp_path / "start")).train(steps=1, lr=0)
+    assert torch.equal(load_file(work.out / WEIGHTS)["conv_in.weight"], unet.conv_in.weight.float())
 
 
 def test_samples_for_captions_go_into_a_folder(cache, tmp_path):

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <charconv>
 #include <cmath>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -27,9 +28,38 @@ std::optional<int64_t> as_number(const std::string& label) {
 }
 
 // The first part of its path, if it lies in a folder of its own.
-std::optional<std::string> folder_of(const Sample& sample) {
-  const size_t slash = sample.key.find('/');
-  return slash == std::string::npos ? std::nullopt : std::optional(sample.key.substr(0, slash));
+std::optional<std::string> folder_of(const std::string& key) {
+  const size_t slash = key.find('/');
+  return slash == std::string::npos ? std::nullopt : std::optional(key.substr(0, slash));
+}
+
+// The length of the folders that hold all the classes' folders, as in a tar file of pets/.
+size_t shared_folders(const std::vector<Sample>& samples) {
+  const std::string& first = samples.front().key;
+  size_t length = 0;
+  for (size_t slash = first.find('/'); slash != std::string::npos;
+       slash = first.find('/', length)) {
+    const auto lies_deeper = [&](const Sample& each) {
+      return each.key.compare(0, slash + 1, first, 0, slash + 1) == 0 &&
+             each.key.find('/', slash + 1) != std::string::npos;
+    };
+    if (!std::ranges::all_of(samples, lies_deeper)) break;
+    length = slash + 1;
+  }
+  return length;
+}
+
+// Such as a backup that lies beside what was unpacked from it. A few may be meant.
+void warn_of_copies(const std::vector<Sample>& samples) {
+  std::map<std::pair<uint32_t, Size>, const Sample*> firsts;
+  std::string example;
+  for (const Sample& sample : samples)
+    if (const auto [first, is_new] = firsts.try_emplace({sample.crc32, sample.size}, &sample);
+        !is_new && example.empty())
+      example = concat(sample.name(), " of ", first->second->name());
+  if (const size_t copies = samples.size() - firsts.size();
+      copies > 3 && 10 * copies > samples.size())
+    say("warning: ", copies, " of the ", samples.size(), " pictures are copies, such as ", example);
 }
 
 void add_text(Checksum& checksum, const std::string& text) {
@@ -109,7 +139,8 @@ std::optional<Dataset> Dataset::held_out(const Options& options) const {
   }
   const fs::path folder = (source_ / "").parent_path();
   for (const char* name : {"validation", "val", "test"})
-    if (folder.filename() == kTrainingFolder && fs::is_directory(folder.parent_path() / name))
+    if (folder.filename() == kTrainingFolder && fs::is_directory(folder.parent_path() / name) &&
+        !fs::is_empty(folder.parent_path() / name))
       return of_files(folder.parent_path() / name, options, this);
   return std::nullopt;
 }
@@ -166,7 +197,7 @@ Dataset Dataset::of_idx(const fs::path& pictures, Labels labels) {
   dataset.source_ = pictures;
   const IdxSet& set = dataset.idx_.emplace(load_idx_set(
       pictures,
-      labels == Labels::required || (labels == Labels::if_any && has_idx_labels(pictures))));
+      labels == Labels::required || (labels != Labels::unwanted && has_idx_labels(pictures))));
   dataset.labels_.assign(set.labels.begin(), set.labels.end());
   Checksum checksum;
   checksum.add(std::as_bytes(std::span(set.pixels)));
@@ -210,18 +241,23 @@ void Dataset::check_pictures(Listing listing, const Options& options) {
   fingerprint_ = concat(samples_.size(), " pictures with crc32 ", checksum.crc32);
   for (const std::string& problem : listing.problems)
     say(options.skips_bad_files ? "skipped: " : "bad: ", problem);
+  if (!listing.strangers.empty())
+    say("passed over ", listing.strangers.size(),
+        " files that are not named like pictures, such as ", listing.strangers.front());
+  warn_of_copies(samples_);
   if (!options.skips_bad_files && !listing.problems.empty())
     fail("the ", listing.problems.size(),
-         " above must be mended or removed; or set bad_files=skip");
+         " above must be mended or removed; or set bad_files or --bad-files to skip");
 }
 
 void Dataset::number_labels(Labels wanted, const Dataset* training) {
-  if (wanted == Labels::unwanted) return;
+  if (wanted == Labels::unwanted || wanted == Labels::as_written) return;
+  const size_t shared = training == nullptr ? shared_folders(samples_) : 0;
   const bool are_given = std::ranges::any_of(
       samples_, [](const Sample& each) { return each.description.label.has_value(); });
   std::vector<std::string> names;
   for (const Sample& sample : samples_) {
-    const auto name = are_given ? sample.description.label : folder_of(sample);
+    const auto name = are_given ? sample.description.label : folder_of(sample.key.substr(shared));
     if (name) {
       names.push_back(*name);
     } else if (are_given || wanted == Labels::required) {

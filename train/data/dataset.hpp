@@ -11,7 +11,8 @@ namespace train {
 
 class Dataset {
  public:
-  enum class Labels { unwanted, if_any, required };
+  // Those that are `as_written` stay in the samples' descriptions, and are not numbered.
+  enum class Labels { unwanted, as_written, if_any, required };
   struct Options {
     Labels labels = Labels::unwanted;
     bool skips_bad_files = true;

@@ -94,14 +94,18 @@ Examples TrainingExamples::take(Span numbers) {
 
 HeldOutExamples::HeldOutExamples(const Dataset& dataset, int64_t count, int64_t timesteps,
                                  Size size, int64_t channels)
-    : dataset_(dataset),
-      framing_{Buckets(size), channels},
-      timesteps_(timesteps),
-      pictures_(count) {
+    : dataset_(dataset), framing_{Buckets(size), channels}, pictures_(dataset.size()) {
   const auto size_of = [&](int64_t picture) {
     return dataset.fitted_size(picture, framing_.buckets);
   };
   std::iota(pictures_.begin(), pictures_.end(), 0);
+  // Files come sorted by class, and IDX sets shuffled.
+  if (!dataset.fixed_shape())
+    std::ranges::sort(pictures_, {},
+                      [](int64_t picture) { return draw(kHeldOutSeed, Purpose::order, picture); });
+  pictures_.resize(count);
+  for (int64_t place = 0; place < count; ++place)
+    timesteps_[pictures_[place]] = (2 * place + 1) * timesteps / (2 * count);
   std::ranges::stable_sort(pictures_, {}, size_of);
   for (int64_t place = 0; place < count; ++place) {
     if (place == 0 || size_of(pictures_[place]) != size_of(pictures_[place - 1]))
@@ -118,7 +122,7 @@ Examples HeldOutExamples::take(Span places) const {
   for (const int64_t picture : std::span(pictures_).subspan(places.first, places.count))
     add(examples, dataset_, picture,
         load_example(dataset_, framing_, picture, kHeldOutSeed, picture, false), picture,
-        (2 * picture + 1) * timesteps_ / (2 * count()));
+        timesteps_.at(picture));
   return examples;
 }
 

@@ -66,7 +66,7 @@ class TrainingExamples {
   Workers workers_;
 };
 
-// The first pictures of a data set, at their centres, with their own conditions, fixed noise, and
+// Some pictures of a data set, at their centres, with their own conditions, fixed noise, and
 // timesteps spread evenly over the schedule: the same test for every run.
 class HeldOutExamples {
  public:
@@ -82,8 +82,8 @@ class HeldOutExamples {
  private:
   const Dataset& dataset_;
   Framing framing_;
-  int64_t timesteps_;
-  std::vector<int64_t> pictures_;  // by place
+  std::vector<int64_t> pictures_;         // by place
+  std::map<int64_t, int64_t> timesteps_;  // by picture
   std::vector<Span> groups_;
 };
 

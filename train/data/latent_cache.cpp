@@ -54,7 +54,7 @@ Json LatentCache::Notes::to_json() const {
 }
 
 bool LatentCache::lies_in(const fs::path& cache) {
-  return has_index(cache / kFolder) || fs::exists(cache / kFolder / kMark);
+  return has_index(cache / kFolder) || fs::exists(cache / kFolder / kOwnFolderMark);
 }
 
 LatentCache::Notes LatentCache::read_notes(const fs::path& cache) {
@@ -73,8 +73,9 @@ Json LatentCache::index_line(const Row& row, const std::string& flipped_entry) {
   return line;
 }
 
-LatentCache::LatentCache(const fs::path& cache) {
-  const fs::path folder = finished_folder(cache);
+LatentCache::LatentCache(const fs::path& cache)
+    : lock_(finished_folder(cache), FolderLock::Use::reading) {
+  const fs::path folder = cache / kFolder;
   std::optional<StoredShards> shards;
   const auto posterior_of = [&](const Json& entry, const Sample& sample) {
     Posterior found{shards->find(entry, kMean), shards->find(entry, kLogVariance)};

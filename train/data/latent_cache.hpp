@@ -11,9 +11,6 @@ class LatentCache {
   static constexpr const char *kFolder = "latents", *kMean = "latents",
                               *kLogVariance = "log_variance";
 
-  // An empty file there, which tells an unfinished cache from a folder of pictures.
-  static constexpr const char* kMark = ".halotile";
-
   struct Notes {
     std::string encoder;  // the fingerprint of the VAE's
     int64_t channels = 0;
@@ -49,6 +46,7 @@ class LatentCache {
     StoredTensor mean, log_variance;
   };
 
+  FolderLock lock_;
   Notes notes_;
   std::string maker_;
   std::vector<Row> rows_;

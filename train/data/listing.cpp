@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <cstring>
 #include <map>
+#include <set>
 
 #include "train/base/error.hpp"
 #include "train/data/tar.hpp"
@@ -27,7 +28,25 @@ bool names_a_picture(const std::string& extension) {
 std::string extension_of(const fs::path& path) { return in_lower_case(path.extension()); }
 
 bool is_hidden(const fs::path& name) {
-  return name.string().starts_with('.') || name == "__MACOSX";
+  return (name.string().starts_with('.') && name != ".." && name != ".") || name == "__MACOSX";
+}
+
+bool names_metadata(const fs::path& path) {
+  const std::string name = in_lower_case(path.filename());
+  return name == "metadata.jsonl" || name == "metadata.csv";
+}
+
+// Whether it is a kind of file that lies beside pictures, and is nobody's picture.
+bool names_text(const std::string& extension) {
+  constexpr std::string_view kExtensions[] = {".txt", ".caption", ".cls", ".json", ".jsonl",
+                                              ".csv", ".md",      ".xmp", ".yaml"};
+  return std::ranges::count(kExtensions, extension) > 0;
+}
+
+bool is_a_runs_folder(const fs::path& folder) {
+  std::error_code absent;
+  return fs::exists(folder / "metrics.jsonl", absent) &&
+         fs::is_directory(folder / "checkpoints", absent);
 }
 
 // What lies beside a picture, by extension.
@@ -38,12 +57,16 @@ void add_sample(Listing& listing, Sample sample, const Companions& beside) {
   Description& known = sample.description;
   for (const std::string extension : {".txt", ".caption", ".cls", ".json"}) {
     const auto found = beside.find(extension);
-    if (found == beside.end() || (extension == ".cls" ? known.label : known.caption)) continue;
+    const bool is_known = extension == ".json"
+                              ? known.caption && known.label
+                              : (extension == ".cls" ? known.label : known.caption).has_value();
+    if (found == beside.end() || is_known) continue;
     try {
       std::string bytes = found->second.read(kMostCaptionMib);
       if (extension == ".json") {
         const Description more = read_description(std::move(bytes));
-        known = {more.caption, known.label ? known.label : more.label};
+        known = {known.caption ? known.caption : more.caption,
+                 known.label ? known.label : more.label};
       } else {
         (extension == ".cls" ? known.label : known.caption) = read_caption(std::move(bytes));
       }
@@ -56,17 +79,37 @@ void add_sample(Listing& listing, Sample sample, const Companions& beside) {
   listing.samples.push_back(std::move(sample));
 }
 
+// Those of `first`, and then what `second` has besides.
+Companions merged(Companions first, const Companions& second) {
+  first.insert(second.begin(), second.end());
+  return first;
+}
+
+// Up to the name's first dot, which is WebDataset's key.
+std::string short_key(const std::string& key) {
+  return key.substr(0, key.find('.', key.rfind('/') + 1));
+}
+
 void add_tar(Listing& listing, const fs::path& path) {
   const TarListing tar = list_tar(open_file(path, "rb").get());
-  std::map<std::string, Companions> by_key;
+  std::map<std::string, Companions> by_key, by_short_key;
+  std::set<std::string> keys_of_pictures;
   for (const auto& [name, offset, bytes] : tar.files) {
     const fs::path member = fs::path(name).lexically_normal();
-    if (is_hidden(member.filename())) continue;
+    if (std::ranges::any_of(member, is_hidden)) continue;
+    if (names_metadata(member))
+      listing.problems.push_back(
+          concat(name, " in ", path.string(), " is read only from a folder; unpack the tar file"));
     const std::string key = fs::path(member).replace_extension();
+    if (names_a_picture(extension_of(member))) keys_of_pictures.insert(key);
     if (!by_key[key].try_emplace(extension_of(member), Place{path, offset, bytes}).second)
       listing.problems.push_back(
           concat(path.string(), " has ", name, " twice; the second is left out"));
   }
+  // Such as a.caption.txt for a.image.png; but a.1.txt is a.1.png's alone.
+  for (const auto& [key, members] : by_key)
+    if (!keys_of_pictures.contains(key))
+      by_short_key[short_key(key)].insert(members.begin(), members.end());
   // The last sample of a damaged file may have lost its caption.
   const int64_t doubtful = tar.damage.empty() || tar.files.empty() ? -1 : tar.files.back().offset;
   for (const auto& [key, members] : by_key) {
@@ -74,7 +117,8 @@ void add_tar(Listing& listing, const fs::path& path) {
                             [&](const auto& each) { return each.second.offset == doubtful; }))
       continue;
     for (const auto& [extension, place] : members)
-      if (names_a_picture(extension)) add_sample(listing, {key, place}, members);
+      if (names_a_picture(extension))
+        add_sample(listing, {key, place}, merged(members, by_short_key[short_key(key)]));
   }
   if (!tar.damage.empty())
     listing.problems.push_back(
@@ -89,7 +133,7 @@ class Walker {
     walk("", 0);
     for (auto& [key, row] : rows_)
       listing_.problems.push_back(
-          concat(row.first, " names ", key, ", which is not among the pictures"));
+          concat(row.first, " names ", key, ", but no picture has exactly that name"));
     return std::move(listing_);
   }
 
@@ -103,7 +147,8 @@ class Walker {
     for (const auto& entry : fs::directory_iterator(root_ / folder, error)) {
       if (is_hidden(entry.path().filename())) continue;
       const bool is_folder = entry.is_directory(not_there);
-      if (is_folder && fs::equivalent(entry, ignored_, not_there)) continue;
+      if (is_folder && (fs::equivalent(entry, ignored_, not_there) || is_a_runs_folder(entry)))
+        continue;
       (is_folder ? folders : files).push_back(folder / entry.path().filename());
     }
     if (error) fail("could not list ", root_ / folder, ": ", error.message());
@@ -116,20 +161,21 @@ class Walker {
   void add_files(const fs::path& folder, const std::vector<fs::path>& files) {
     std::map<fs::path, Companions> by_stem;
     for (const fs::path& file : files) {
-      const std::string name = in_lower_case(file.filename());
-      if (name == "metadata.jsonl" || name == "metadata.csv") read_metadata(folder, root_ / file);
+      if (names_metadata(file)) read_metadata(folder, root_ / file);
       // In a folder, a .json beside a picture is some program's own.
       if (extension_of(file) != ".json" && !names_a_picture(extension_of(file)))
         by_stem[file.stem()][extension_of(file)] = {root_ / file};
     }
     for (const fs::path& file : files) {
       if (is_tar(file)) add_tar(listing_, root_ / file);
+      if (!is_tar(file) && !names_a_picture(extension_of(file)) && !names_text(extension_of(file)))
+        listing_.strangers.push_back(root_ / file);
       if (!names_a_picture(extension_of(file))) continue;
       Sample sample{file, {root_ / file}};
       if (auto row = rows_.extract(sample.key)) sample.description = std::move(row.mapped().second);
       // a.txt, or else a.jpg.txt.
       add_sample(listing_, std::move(sample),
-                 by_stem[by_stem.contains(file.stem()) ? file.stem() : file.filename()]);
+                 merged(by_stem[file.stem()], by_stem[file.filename()]));
     }
   }
 
@@ -142,9 +188,15 @@ class Walker {
     } catch (const Error& error) {
       fail(path, " ", error.what());
     }
+    if (!rows.empty() && std::ranges::none_of(rows, [](const MetadataRow& row) {
+          return row.description.caption || row.description.label;
+        }))
+      listing_.problems.push_back(
+          concat(path.string(), " has no column named text, caption, prompt or label"));
     for (MetadataRow& row : rows) {
       const std::string where = concat(path.string(), ", line ", row.line, ",");
-      const fs::path key = (folder / row.file_name).lexically_normal();
+      fs::path key = (folder / row.file_name).lexically_normal();
+      if (key.is_absolute()) key = key.lexically_proximate(fs::absolute(root_).lexically_normal());
       const auto [entry, is_new] = rows_.try_emplace(key, where, std::move(row.description));
       if (!is_new) fail(where, " and ", entry->second.first, " both describe ", key, "; keep one");
     }

@@ -31,7 +31,8 @@ struct Sample {
 
 struct Listing {
   std::vector<Sample> samples;
-  std::vector<std::string> problems;  // each names a file that is left out, and says why
+  std::vector<std::string> problems;   // each names a file that is left out, and says why
+  std::vector<std::string> strangers;  // files that are named like neither pictures nor text
 };
 
 bool is_tar(const fs::path& path);

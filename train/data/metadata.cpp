@@ -59,7 +59,7 @@ MetadataRow row_of(const Fields& fields, int64_t line) {
 }
 
 Fields fields_of(const std::string& text, const std::string& source) {
-  const Json object = parse_json(text, source);
+  const Json object = parse_json(replace_non_finite(text, "null"), source);
   if (!object.is_object()) fail(source, " is not a JSON object");
   Fields fields;
   for (const auto& [key, given] : object.items()) {
@@ -106,7 +106,13 @@ class CsvRecords {
       at_ = quote = end + 1;
       if (text_[quote] != '"') break;
     }
-    next_line_ += std::ranges::count(field, '\n');
+    const auto lines = std::ranges::count(field, '\n');
+    // Two captions with a stray quote each would swallow the rows between them.
+    if (const size_t after = text_.find_first_not_of(' ', at_);
+        lines > 0 && after != std::string::npos && text_[after] != separator_ &&
+        text_[after] != '\n')
+      fail("has a quote on line ", line, " that is never closed");
+    next_line_ += lines;
     return field;
   }
 
@@ -184,12 +190,21 @@ std::vector<MetadataRow> read_jsonl(std::string bytes) {
 
 std::vector<MetadataRow> read_csv(std::string bytes) {
   const std::string text = as_lines(std::move(bytes));
+  // With the wrong separator, a caption may look like a header, but only below the true one.
+  std::optional<std::pair<CsvRecords, std::vector<std::string>>> best;
+  std::string problem = "has no header such as file_name,text";
   for (const char separator : {',', ';', '\t'}) {
     CsvRecords records(text, separator);
-    if (const auto header = find_header(records); !header.empty())
-      return read_rows(records, header);
+    try {
+      if (auto header = find_header(records);
+          !header.empty() && (!best || records.line < best->first.line))
+        best.emplace(records, std::move(header));
+    } catch (const Error& error) {
+      problem = error.what();
+    }
   }
-  fail("has no header such as file_name,text");
+  if (!best) fail(problem);
+  return read_rows(best->first, best->second);
 }
 
 }  // namespace train

@@ -12,6 +12,7 @@ class Order {
   Order(const Dataset& dataset, const Buckets& buckets, uint64_t seed, int64_t batch);
 
   int64_t picture_for(int64_t number);
+  int64_t epoch_length() const { return epoch_length_; }
 
  private:
   void shuffle(std::vector<int64_t>& items, uint64_t key) const;

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cstdint>
 #include <optional>
+#include <utility>
 
 #include "train/base/error.hpp"
 
@@ -72,15 +73,29 @@ struct Notes {
   }
 };
 
+// An archive ends in two blocks of zeros, and as many more as fill a record: of 20 blocks, or of a
+// power of two. A download that made its file first, and then stopped, leaves more.
+void check_ending(int64_t zeros, int64_t end) {
+  if (zeros > kBlock + std::max(20 * kBlock, end & -end))
+    fail("has ", zeros, " bytes of zeros at byte ", end - zeros,
+         ", as if it had not been written whole");
+}
+
 void list_into(std::FILE* file, std::vector<TarMember>& files) {
   const int64_t end = fseeko(file, 0, SEEK_END) == 0 ? ftello(file) : 0;
   Notes notes;
-  for (int64_t offset = 0;;) {
+  for (int64_t offset = 0, zeros = 0;;) {
     const std::string header = read_at(file, offset, kBlock);
     if (offset == 0 && header.starts_with("\x1f\x8b"))
       fail("is compressed; unpack it with gunzip, to a plain .tar");
+    const bool is_zero = header.find_first_not_of('\0') == std::string::npos;
+    if (std::ssize(header) < kBlock && is_zero && zeros > 0) return check_ending(zeros, end);
     if (std::ssize(header) < kBlock) fail(end == 0 ? "is empty" : "was cut short");
-    if (header.find_first_not_of('\0') == std::string::npos) return;
+    if (is_zero) {  // another archive may follow, as cat leaves them
+      zeros += kBlock, offset += kBlock;
+      continue;
+    }
+    if (zeros > 0) check_ending(std::exchange(zeros, 0), offset);
     if (!has_right_checksum(header)) fail("is damaged at byte ", offset, ", or is not a tar file");
     const char kind = header[156];
     const bool is_note = kind == 'L' || kind == 'K' || kind == 'x' || kind == 'g';

@@ -20,6 +20,7 @@ TextCache::TextCache(const fs::path& cache, int64_t width) : cache_(cache) {
   const fs::path folder = cache / "text";
   if (!has_index(folder))
     fail("the model takes text, but ", cache, " has no finished text embeddings; run ", command());
+  lock_.emplace(folder, FolderLock::Use::reading);
   std::optional<StoredShards> shards;
   int64_t caption_count = 0;
   const auto on_header = [&](const Json& header) {
@@ -44,6 +45,11 @@ TextCache::TextCache(const fs::path& cache, int64_t width) : cache_(cache) {
     if (caption_count-- > 0 && !text.empty()) captions_.push_back(&text);
   });
   require_prompts({""});
+  for (const char* part : {"text_encoder", "tokenizer"})
+    if (const fs::path stamp = cache / part / kOwnFolderMark;
+        fs::exists(stamp) && read_text(stamp) != maker_)
+      fail(cache / part,
+           " is not the one that made the embeddings; run python -m halotile.embed again");
 }
 
 std::vector<std::string> TextCache::captions(int64_t most) const {

@@ -1,6 +1,8 @@
 // The text embeddings that `python -m halotile.embed` has written.
 #pragma once
 
+#include <optional>
+
 #include "train/data/store.hpp"
 
 namespace train {
@@ -27,6 +29,7 @@ class TextCache {
 
  private:
   fs::path cache_;
+  std::optional<FolderLock> lock_;
   std::string maker_;
   Shape shape_;
   std::vector<std::string> prompts_;

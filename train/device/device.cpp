@@ -38,6 +38,7 @@ Device::Device(const Placement& placement)
       .token = launcher.token,
       .settings = settings.c_str(),
       .device = id(),
+      .join_seconds = placement.join_seconds,
       .listener = warn});
   ht_group* group = nullptr;
   check(ht_group_create(&desc, &group));

@@ -16,9 +16,10 @@ namespace train {
 struct Placement {
   Hardware hardware;
   int rank = 0;
-  std::string job;       // its name, unless a launcher gives the place to meet
-  std::string settings;  // lines that must be the same on all ranks
-  bool is_dry = false;   // `empty` only counts, and `call` and `run` queue nothing
+  std::string job;          // its name, unless a launcher gives the place to meet
+  std::string settings;     // lines that must be the same on all ranks
+  double join_seconds = 0;  // 0 is the usual
+  bool is_dry = false;      // `empty` only counts, and `call` and `run` queue nothing
 };
 
 // Where a computation's tensors and workspace come from.

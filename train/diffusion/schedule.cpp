@@ -64,12 +64,13 @@ ScheduleConfig ScheduleConfig::of_stable_diffusion() {
 // Other keys belong to other samplers, which diffusers' own DDIM ignores too.
 ScheduleConfig ScheduleConfig::read(Settings settings) {
   ScheduleConfig config{.betas = "linear", .predicts_velocity = false};
-  const std::string kind =
-      settings.choice("_class_name", {"DDPMScheduler", "DDIMScheduler", "PNDMScheduler",
-                                      "EulerDiscreteScheduler", "EulerAncestralDiscreteScheduler",
-                                      "HeunDiscreteScheduler", "LMSDiscreteScheduler",
-                                      "DPMSolverMultistepScheduler", "DPMSolverSinglestepScheduler",
-                                      "DEISMultistepScheduler", "UniPCMultistepScheduler"});
+  const std::string kind = settings.choice(
+      "_class_name",
+      {"DDPMScheduler", "DDIMScheduler", "PNDMScheduler", "EulerDiscreteScheduler",
+       "EulerAncestralDiscreteScheduler", "HeunDiscreteScheduler", "LMSDiscreteScheduler",
+       "DPMSolverMultistepScheduler", "DPMSolverSinglestepScheduler", "DEISMultistepScheduler",
+       "UniPCMultistepScheduler", "KDPM2DiscreteScheduler", "KDPM2AncestralDiscreteScheduler",
+       "DPMSolverSDEScheduler", "SASolverScheduler"});
   settings.require_default("use_flow_sigmas", "false");
   const bool clips =
       settings.flag("clip_sample", kind == "DDPMScheduler" || kind == "DDIMScheduler");

@@ -5,6 +5,7 @@
 #include <unistd.h>
 #include <zlib.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <optional>
@@ -47,6 +48,21 @@ std::string without_mark(std::string text) {
   return text.starts_with("\xef\xbb\xbf") ? text.substr(3) : std::move(text);
 }
 
+// So that one row in a legacy encoding spoils no other.
+std::optional<std::string> decode_each_line(const std::string& bytes) {
+  std::string text;
+  for (size_t start = 0, end = 0; start < bytes.size(); start = end) {
+    end = std::min(bytes.find('\n', start), bytes.size() - 1) + 1;
+    const std::string line = bytes.substr(start, end - start);
+    const bool is_ascii = std::ranges::all_of(line, [](unsigned char each) { return each < 0x80; });
+    std::optional<std::string> decoded = is_ascii ? line : to_utf8(line, "UTF-8");
+    if (!decoded) decoded = to_utf8(line, "WINDOWS-1252");
+    if (!decoded) return std::nullopt;
+    text += *decoded;
+  }
+  return text;
+}
+
 }  // namespace
 
 void fail_on_file(const std::string& action, const fs::path& path) {
@@ -80,8 +96,7 @@ std::string read_text(const fs::path& path, int most_mib) {
 
 std::string decode_typed_text(std::string bytes) {
   std::optional<std::string> text = to_utf8(bytes, starts_as_utf16(bytes) ? "UTF-16" : "UTF-8");
-  if (!text && !starts_as_utf16(bytes))
-    text = to_utf8(without_mark(std::move(bytes)), "WINDOWS-1252");
+  if (!text && !starts_as_utf16(bytes)) text = decode_each_line(without_mark(std::move(bytes)));
   if (!text || text->find('\0') != std::string::npos)
     fail("is not text in UTF-8, marked UTF-16 or Windows-1252; save it as UTF-8");
   return without_mark(*text);
@@ -155,14 +170,17 @@ void rename_durably(const fs::path& from, const fs::path& to) {
     fsync(fileno(folder.get()));
 }
 
-FolderLock::FolderLock(const fs::path& folder) : folder_(open_file(folder, "r")) {
+FolderLock::FolderLock(const fs::path& folder, Use use) : folder_(open_file(folder, "r")) {
   // The ranks of a run that has just been killed take a moment to go.
   constexpr int kTries = 150;
   constexpr int kPauseMicroseconds = 20'000;
-  for (int tries = 1; flock(fileno(folder_.get()), LOCK_EX | LOCK_NB) != 0; ++tries) {
+  for (int tries = 1;
+       flock(fileno(folder_.get()), (use == Use::writing ? LOCK_EX : LOCK_SH) | LOCK_NB) != 0;
+       ++tries) {
     if (errno != EWOULDBLOCK) return;  // a file system without locks
     if (tries == kTries)
-      fail("another run is writing to ", folder, "; stop it, or choose another out");
+      fail("another run is ", use == Use::writing ? "using " : "writing to ", folder,
+           "; stop it, wait for it, or choose another folder");
     usleep(kPauseMicroseconds);
   }
 }

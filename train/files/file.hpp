@@ -24,8 +24,11 @@ File open_file(const fs::path& path, const char* mode);
 // Returns UTF-8 with no mark, in which every line ends in a line feed.
 std::string read_text(const fs::path& path, int most_mib = 1);
 
-// As UTF-8 with no mark. What has none and is not valid UTF-8 is taken for Windows-1252.
+// As UTF-8 with no mark. A line that has none and is not valid UTF-8 is taken for Windows-1252.
 std::string decode_typed_text(std::string bytes);
+
+// An empty file in a folder whose contents halotile may replace.
+constexpr const char* kOwnFolderMark = ".halotile";
 
 struct Checksum {
   uint64_t bytes = 0;
@@ -60,10 +63,12 @@ void make_folders(const fs::path& path);
 // Renames, and makes the new name survive a power cut.
 void rename_durably(const fs::path& from, const fs::path& to);
 
-// Keeps other processes out of a folder, until this one and its children have all ended.
+// Keeps writers out of a folder, and a writer's keeps readers out, until this process and its
+// children have all ended.
 class FolderLock {
  public:
-  explicit FolderLock(const fs::path& folder);
+  enum class Use { writing, reading };
+  explicit FolderLock(const fs::path& folder, Use use = Use::writing);
 
  private:
   File folder_;

@@ -49,24 +49,6 @@ std::string dump(const Json& value, int indent) {
   return value.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
 
-// Python writes these bare, as in the config of diffusers' DPM-Solver.
-std::string with_non_finite_quoted(const std::string& text) {
-  std::string result;
-  bool in_string = false;
-  for (size_t at = 0; at < text.size(); ++at) {
-    for (const std::string_view word : {"-Infinity", "Infinity", "NaN"}) {
-      if (in_string || text.compare(at, word.size(), word) != 0) continue;
-      result += concat('"', word, '"');
-      at += word.size();
-    }
-    if (at == text.size()) break;
-    result += text[at];
-    if (text[at] == '"') in_string = !in_string;
-    if (in_string && text[at] == '\\' && at + 1 < text.size()) result += text[++at];
-  }
-  return result;
-}
-
 }  // namespace
 
 Json parse_json(const std::string& text, const std::string& source) {
@@ -84,6 +66,23 @@ Json parse_json(const std::string& text, const std::string& source) {
     const std::string message = error.what();
     fail(source, " is not valid JSON: ", message.substr(message.find("] ") + 2));
   }
+}
+
+std::string replace_non_finite(const std::string& text, const char* replacement) {
+  std::string result;
+  bool in_string = false;
+  for (size_t at = 0; at < text.size(); ++at) {
+    for (const std::string_view word : {"-Infinity", "Infinity", "NaN"}) {
+      if (in_string || text.compare(at, word.size(), word) != 0) continue;
+      result += replacement;
+      at += word.size();
+    }
+    if (at == text.size()) break;
+    result += text[at];
+    if (text[at] == '"') in_string = !in_string;
+    if (in_string && text[at] == '\\' && at + 1 < text.size()) result += text[++at];
+  }
+  return result;
 }
 
 Json parse_yaml(const std::string& text, const std::string& source) {
@@ -106,7 +105,7 @@ Json parse_yaml(const std::string& text, const std::string& source) {
 }
 
 Json read_json(const fs::path& path) {
-  return parse_json(with_non_finite_quoted(read_text(path)), path.string());
+  return parse_json(replace_non_finite(read_text(path), "\"not finite\""), path.string());
 }
 
 void write_json(const fs::path& path, const Json& value) {

@@ -17,6 +17,9 @@ Json parse_json(const std::string& text, const std::string& source);
 // Scalars stay text, or null: whoever reads a key knows its type, so `out: 007` keeps its zeros.
 Json parse_yaml(const std::string& text, const std::string& source);
 
+// Python writes NaN and Infinity bare, as in the config of diffusers' DPM-Solver.
+std::string replace_non_finite(const std::string& text, const char* replacement);
+
 Json read_json(const fs::path& path);
 void write_json(const fs::path& path, const Json& value);
 std::string json_line(const Json& value);

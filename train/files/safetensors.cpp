@@ -148,6 +148,14 @@ void SafetensorsReader::read_at(uint64_t offset, std::span<std::byte> to) const 
   read_exactly(file_.get(), path_, offset, to);
 }
 
+fs::path find_weights(const fs::path& folder) {
+  for (const char* variant : {"", ".fp32", ".bf16", ".fp16"})
+    if (fs::path file = folder / concat("diffusion_pytorch_model", variant, ".safetensors");
+        fs::exists(file))
+      return file;
+  return {};
+}
+
 std::vector<float> read_floats(const fs::path& path, const SafetensorsReader::Entry& entry) {
   const File file = open_file(path, "rb");
   std::vector<float> values(entry.bytes / width_of(entry.dtype));

@@ -58,6 +58,10 @@ class SafetensorsReader {
   SafetensorsNotes notes_;
 };
 
+// Of a diffusers model's folder, perhaps a variant such as fp16; empty if it has none.
+fs::path find_weights(const fs::path& folder);
+constexpr const char* kWeightsFile = "diffusion_pytorch_model.safetensors";
+
 // One tensor of a file whose table was read earlier. Any thread may call it.
 std::vector<float> read_floats(const fs::path& path, const SafetensorsReader::Entry& entry);
 

@@ -266,12 +266,16 @@ Settings Settings::section(const std::string& key) {
 void Settings::require_default(const std::string& key, const std::string& supported) {
   const Json* value = find(key);
   if (value == nullptr) return;
-  const std::string given = value->is_structured() ? value->dump() : scalar(key, *value);
   const auto wanted_number = parse_number<double>(supported);
   const auto wanted_flag = parse_flag(supported);
-  const bool matches = wanted_number ? parse_number<double>(given) == wanted_number
-                       : wanted_flag ? parse_flag(given) == wanted_flag
-                                     : given == supported;
+  // A list has an entry for each block.
+  const bool matches =
+      !value->empty() && std::all_of(value->begin(), value->end(), [&](const Json& item) {
+        const std::string given = item.is_structured() ? item.dump() : scalar(key, item);
+        return wanted_number ? parse_number<double>(given) == wanted_number
+               : wanted_flag ? parse_flag(given) == wanted_flag
+                             : given == supported;
+      });
   if (!matches) refuse(key, "halotile implements only " + (supported.empty() ? "null" : supported));
 }
 

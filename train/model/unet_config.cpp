@@ -160,7 +160,10 @@ UNetConfig UNetConfig::read(Settings settings) {
   const auto size = settings.integers("sample_size", {0}, 1, kMaxSide);
   config.channels = settings.integer("in_channels", takes_text ? 4 : 3, 1, kMaxChannels);
   const int64_t outputs = settings.integer("out_channels", takes_text ? 4 : 3, 1, kMaxChannels);
-  config.layers_per_block = settings.integer("layers_per_block", 2, 1, 64);
+  const auto layers = settings.integers("layers_per_block", {2}, 1, 64);
+  if (layers.empty() || std::ranges::min(layers) != std::ranges::max(layers))
+    settings.refuse("layers_per_block", "halotile implements only one number for all blocks");
+  config.layers_per_block = layers.front();
   config.groups = static_cast<int>(settings.integer("norm_num_groups", 32, 1, kMaxChannels));
   config.norm_eps = settings.number("norm_eps", 1e-5, 1e-30, 1);
   config.pads_downsampling_evenly = settings.integer("downsample_padding", 1, 0, 1) == 1;

@@ -47,6 +47,7 @@ int plan_command(const PlanOptions& options);
 struct DataOptions {
   std::string path, dump;
   int64_t size = 0;  // 0 leaves each picture its own
+  int64_t step = 1;
   bool buckets = false;
 };
 int data_command(const DataOptions& options);

@@ -14,10 +14,11 @@ namespace {
 
 class Dump {
  public:
-  Dump(fs::path folder, const fs::path& data) : folder_(std::move(folder)) {
-    if (std::error_code absent; fs::equivalent(folder_, data, absent))
-      fail("--dump is ", folder_, ", whose pictures it would overwrite; choose another folder");
+  explicit Dump(fs::path folder) : folder_(std::move(folder)) {
     make_folders(folder_);
+    if (!fs::is_empty(folder_) && !fs::exists(folder_ / kOwnFolderMark))
+      fail("--dump is ", folder_, ", whose files it might overwrite; choose a new folder");
+    write_file(folder_ / kOwnFolderMark, "");
   }
 
   fs::path add(const Sample& sample, const Picture& picture, Size size) {
@@ -56,9 +57,9 @@ int data_command(const DataOptions& options) {
       Dataset::open(options.path, {.labels = Dataset::Labels::if_any, .ignored = options.dump});
   if (!options.dump.empty() || options.size > 0) dataset.require_pictures("--dump or --size");
   std::optional<Dump> dump;
-  if (!options.dump.empty()) dump.emplace(options.dump, options.path);
+  if (!options.dump.empty()) dump.emplace(options.dump);
   const Size square{options.size, options.size};
-  const Buckets buckets = options.buckets ? Buckets::around(square, 1) : Buckets(square);
+  const Buckets buckets = options.buckets ? Buckets::around(square, options.step) : Buckets(square);
   for (int64_t index = 0; index < dataset.size() && std::cout; ++index) {
     const Sample sample = dataset.sample(index);
     const Size size = options.size > 0 ? buckets.nearest(sample.size) : sample.size;

@@ -175,6 +175,8 @@ Job::Job(TrainConfig given, bool writes)
       checkpoints(config.out / "checkpoints") {
   held_out = load_held_out(config, training);
   if (training.latents() != nullptr) {
+    if (training.texts() != nullptr)
+      check_text_encoder(config.model, config.data, *training.texts());
     check_encoder(config, *training.latents());
     if (config.sample_rows > 0) decoder = read_decoder(config.data, unet.config());
   }

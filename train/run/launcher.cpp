@@ -18,6 +18,15 @@ namespace {
 // How long the other ranks have to notice a failure and report it.
 constexpr double kGraceSeconds = 10;
 
+const Stopwatch kSinceStart;
+
+// Ranks that were started apart have each read all the data by now, at their own paces.
+double join_seconds() {
+  const bool is_usual =
+      kSinceStart.seconds() < 10 || std::getenv("HALOTILE_JOIN_SECONDS") != nullptr;
+  return is_usual ? 0 : 300 + 3 * kSinceStart.seconds();
+}
+
 sigset_t set_of(std::initializer_list<int> signals) {
   sigset_t set;
   sigemptyset(&set);
@@ -124,7 +133,7 @@ int run_on_ranks(const Hardware& hardware, const std::function<int(Device&)>& bo
     if (child == 0) {
       prctl(PR_SET_PDEATHSIG, SIGKILL);
       if (getppid() != parent) _exit(kExitFailure);
-      Placement placement{hardware, rank, job, settings};
+      Placement placement{hardware, rank, job, settings, join_seconds()};
       if (hardware.is_gpu())
         placement.hardware.device.index =
             (hardware.is_launched() ? hardware.launcher.local_rank : rank) % hardware.gpus;

@@ -87,6 +87,25 @@ const UNetConfig& fit_model(TrainConfig& config, const Dataset& data) {
   return model.unet;
 }
 
+void check_text_encoder(ModelFolder& model, const fs::path& cache, const TextCache& texts) {
+  const auto kind_of = [](const fs::path& pipeline) -> std::optional<std::string> {
+    const fs::path path = pipeline / "text_encoder" / "config.json";
+    if (!fs::exists(path)) return std::nullopt;
+    Settings config = Settings::from_json_file(path);
+    return concat(config.text("model_type", ""), " ", config.text("num_hidden_layers", ""), " ",
+                  config.text("vocab_size", ""));
+  };
+  const auto own =
+      model.weights.empty() ? std::nullopt : kind_of(model.weights.parent_path().parent_path());
+  const bool differs = model.text_encoder.empty() ? own && kind_of(cache).value_or(*own) != *own
+                                                  : model.text_encoder != texts.maker();
+  if (differs)
+    say("warning: the texts in ", cache,
+        " were not embedded as the model's were; to do so, give the model's folder to python -m "
+        "halotile.embed");
+  model.text_encoder = texts.maker();
+}
+
 void check_encoder(const TrainConfig& config, const LatentCache& latents) {
   const VaeFolder vae = encoder_in(config.data);
   if (vae.fingerprint() != latents.notes().encoder ||

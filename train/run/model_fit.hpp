@@ -7,6 +7,9 @@
 namespace train {
 
 const UNetConfig& fit_model(TrainConfig& config, const Dataset& data);
+// Tells of a model that was trained with another, by its stamp or else by its config. The model
+// then has the cache's.
+void check_text_encoder(ModelFolder& model, const fs::path& cache, const TextCache& texts);
 // Checks a cache's VAE against its latents, and tells of a model that comes with another.
 void check_encoder(const TrainConfig& config, const LatentCache& latents);
 

@@ -2,14 +2,13 @@
 
 #include <nlohmann/json.hpp>
 
-#include "train/base/error.hpp"
+#include "train/files/safetensors.hpp"
 
 namespace train {
 namespace {
 
 constexpr const char* kIndex = "model_index.json";
 constexpr const char* kConfig = "config.json";
-constexpr const char* kWeights = "diffusion_pytorch_model.safetensors";
 constexpr const char* kSchedulerConfig = "scheduler_config.json";
 // What halotile knows about the model that diffusers has no field for.
 constexpr const char* kNotes = "halotile.json";
@@ -25,6 +24,7 @@ void read_notes(ModelFolder& model, const fs::path& path) {
       label >= 0)
     model.no_class_label = label;
   model.cache = notes.path("cache");
+  model.text_encoder = notes.text("text_encoder", "");
 }
 
 // As model_index.json names the part; null if the cache lacks it.
@@ -68,17 +68,19 @@ ModelFolder ModelFolder::read(const fs::path& path) {
     fail("model is ", path, ", which has neither ", kConfig, " nor unet/", kConfig,
          fs::exists(path / "model" / kIndex) ? concat("; did you mean ", path / "model", "?") : "");
   ModelFolder model{.unet = UNetConfig::read(Settings::from_json_file(unet / kConfig)),
-                    .weights = unet / kWeights};
-  if (!fs::exists(model.weights))
-    fail(unet, " lacks ", kWeights, "; save the weights as safetensors, or name ", unet / kConfig,
-         " itself to train from scratch");
+                    .weights = find_weights(unet)};
+  if (model.weights.empty())
+    fail(unet, " lacks ", kWeightsFile, "; save the weights as safetensors, or name ",
+         unet / kConfig, " itself to train from scratch");
   for (const fs::path& file : {path / kSchedulerConfig, path / "scheduler" / kSchedulerConfig})
     if (fs::exists(file)) model.schedule = ScheduleConfig::read(Settings::from_json_file(file));
   read_notes(model, path / kNotes);
   return model;
 }
 
-fs::path ModelFolder::weights_in(const fs::path& pipeline) { return pipeline / "unet" / kWeights; }
+fs::path ModelFolder::weights_in(const fs::path& pipeline) {
+  return pipeline / "unet" / kWeightsFile;
+}
 
 void ModelFolder::write(const fs::path& folder) const {
   make_folders(folder / "unet");
@@ -86,9 +88,11 @@ void ModelFolder::write(const fs::path& folder) const {
   copy_file_atomically(weights, weights_in(folder));
   write_json(folder / "unet" / kConfig, unet.to_json());
   write_json(folder / "scheduler" / kSchedulerConfig, schedule_json());
-  write_json(folder / kNotes, {{"format_version", kNotesVersion},
-                               {"no_class_label", no_class_label ? Json(*no_class_label) : Json()},
-                               {"cache", cache.empty() ? Json() : Json(cache.string())}});
+  write_json(folder / kNotes,
+             {{"format_version", kNotesVersion},
+              {"no_class_label", no_class_label ? Json(*no_class_label) : Json()},
+              {"cache", cache.empty() ? Json() : Json(cache.string())},
+              {"text_encoder", text_encoder.empty() ? Json() : Json(text_encoder)}});
   write_json(folder / kIndex, pipeline_index(*this));
 }
 

@@ -13,7 +13,8 @@ struct ModelFolder {
   std::optional<ScheduleConfig> schedule;  // from a pipeline folder
   fs::path weights;                        // empty for a bare config
   std::optional<int64_t> no_class_label;   // if halotile trained it for guidance
-  fs::path cache;  // that it was trained from, which has its VAE and its texts
+  fs::path cache;            // that it was trained from, which has its VAE and its texts
+  std::string text_encoder;  // the maker of those texts
 
   static ModelFolder read(const fs::path& path);
   static fs::path weights_in(const fs::path& pipeline);

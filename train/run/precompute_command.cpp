@@ -52,10 +52,11 @@ class Work {
     vae_.read_weights(true);
     maker_ = concat(vae_.fingerprint(), " in ", options.dtype);
     list_entries();
+    refuse_to_replace_other_pictures();
     if (writes) {
       make_folders(folder_);
       lock_.emplace(folder_);
-      write_file(folder_ / LatentCache::kMark, "");
+      write_file(folder_ / kOwnFolderMark, "");
     }
     const StoredShards shards(folder_, maker_);
     std::erase_if(missing_, [&](const Entry& entry) {
@@ -87,13 +88,11 @@ class Work {
 
  private:
   void list_entries() {
-    const Dataset::Options reading{Dataset::Labels::if_any, options_.bad_files == "skip",
+    const Dataset::Options reading{Dataset::Labels::as_written, options_.bad_files == "skip",
                                    options_.cache};
     training_ = Dataset::open(options_.data, reading);
     training_.require_pictures("halotile precompute");
-    held_out_ = training_.held_out(
-        {.labels = training_.fixed_shape() ? reading.labels : Dataset::Labels::unwanted,
-         .skips_bad_files = reading.skips_bad_files});
+    held_out_ = training_.held_out(reading);
     if (const auto fixed = training_.fixed_shape();
         fixed && fixed->back() != vae_.info().input_channels)
       fail(training_.source(), " has pictures of ", fixed->back(), " channels, but the VAE takes ",
@@ -101,6 +100,23 @@ class Work {
     add_rows(training_, false);
     if (held_out_) add_rows(*held_out_, true);
     std::ranges::stable_sort(missing_, {}, &Entry::size);
+  }
+
+  // A slip in DATA must not cost hours of work.
+  void refuse_to_replace_other_pictures() const {
+    std::set<std::string> keys;
+    for (const LatentCache::Row& row : rows_) keys.insert(row.sample.key);
+    int64_t earlier = 0, kept = 0;
+    try {
+      read_index(
+          folder_, [](const Json&) {},
+          [&](const Json& line) { ++earlier, kept += keys.contains(line.at("key")) ? 1 : 0; });
+    } catch (const Error&) {  // there is none, or it is damaged
+      return;
+    }
+    if (earlier > 0 && kept == 0)
+      fail("CACHE has the latents of ", earlier,
+           " pictures, and DATA has none of them; choose another CACHE, or remove ", folder_);
   }
 
   void add_rows(const Dataset& dataset, bool is_held_out) {
@@ -226,7 +242,10 @@ class Work {
                 [&](int64_t row) { return LatentCache::index_line(rows_[row], flipped_[row]); });
     shards.keep_only(names_);
     say("cache: ", options_.cache, ", with ", training_.size(), " pictures for training and ",
-        held_out_ ? held_out_->size() : 0, " held out");
+        held_out_ ? held_out_->size() : 0, " held out; ",
+        std::ranges::count_if(
+            rows_, [](const auto& row) { return row.sample.description.caption.has_value(); }),
+        " have a caption");
   }
 
   const PrecomputeOptions& options_;

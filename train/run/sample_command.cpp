@@ -3,8 +3,9 @@
 #include "train/model/parameter_files.hpp"
 #include "train/run/commands.hpp"
 #include "train/run/launcher.hpp"
-#include "train/run/model_folder.hpp"
+#include "train/run/model_fit.hpp"
 #include "train/run/painter.hpp"
+#include "train/vae/mapped_array.hpp"
 
 namespace train {
 namespace {
@@ -17,18 +18,20 @@ ModelFolder read_pipeline(const fs::path& path) {
   return model;
 }
 
-std::optional<TextCache> open_texts(const SampleOptions& options, const ModelFolder& model) {
+std::optional<TextCache> open_texts(const SampleOptions& options, ModelFolder model) {
   if (!model.unet.takes_text()) {
     if (!options.prompts.empty() || options.captions > 0 || !options.cache.empty())
       fail("--prompt, --captions or --cache is given, but the model takes no text; leave it out");
     return std::nullopt;
   }
   if (options.cache.empty() && !fs::exists(model.cache))
-    fail(
-        "the model takes text, which python -m halotile.embed MODEL CACHE --prompt TEXT embeds; "
-        "run that, and give --cache CACHE");
-  return TextCache(options.cache.empty() ? model.cache : fs::path(options.cache),
-                   model.unet.text_width);
+    fail("the model takes text",
+         model.cache.empty() ? "" : concat(", and its cache is no longer in ", model.cache),
+         "; give --cache, which python -m halotile.embed MODEL CACHE --prompt TEXT can make");
+  const fs::path cache = options.cache.empty() ? model.cache : fs::path(options.cache);
+  TextCache texts(cache, model.unet.text_width);
+  check_text_encoder(model, cache, texts);
+  return texts;
 }
 
 SampleRequest make_columns(const SampleOptions& options, const ModelFolder& model,
@@ -96,7 +99,7 @@ class Output {
     if (kind_ == Kind::pictures && fs::exists(picture_path(request.all().count)))
       fail(path_, " holds more pictures from before; empty it, or choose another");
     if (path_.has_parent_path()) make_folders(path_.parent_path());
-    const AtomicFile never_committed(kind_ == Kind::pictures ? picture_path(0) : path_);
+    open_nameless_file(path_.has_parent_path() ? path_.parent_path() : ".");
   }
 
   // How many pictures to make before each write.
@@ -159,8 +162,11 @@ int sample_command(const SampleOptions& options) {
   const Output output(options.out, request,
                       vae ? vae->info().output_channels : model.unet.channels);
 
+  const ht_launcher launcher = read_launcher(options.ranks);
   const auto [hardware, description] =
-      choose_hardware(options.device, {.ranks = options.ranks, .threads = options.threads});
+      choose_hardware(options.device, {.ranks = std::max(options.ranks, launcher.size),
+                                       .launcher = launcher,
+                                       .threads = options.threads});
   say("sampling with ", description);
   return run_on_ranks(hardware, [&](Device& device) {
     stop_at_once_from_now();

@@ -187,6 +187,12 @@ void introduce(const Job& job, const HardwareChoice& choice) {
       " pictures in ", config.precision, ", with ", choice.description);
   if (const auto& classes = job.training.classes(); !classes.empty() && classes.size() <= 20)
     say("the labels from 0 on are ", join(classes));
+  const int64_t epoch =
+      Order(job.training, job.framing.buckets, config.seed, config.batch).epoch_length();
+  if (const int64_t repeats = epoch - job.training.size(); 10 * repeats > epoch)
+    say("warning: ", repeats, " of an epoch's ", epoch,
+        " examples are repeats that fill the buckets' last batches, so rare shapes weigh too much; "
+        "take a smaller batch, or fewer buckets");
   const int64_t microbatches = (config.batch + config.microbatch - 1) / config.microbatch;
   if (microbatches < ranks)
     say("only ", microbatches, " of the ", ranks,

@@ -58,7 +58,7 @@ VaeFolder::VaeFolder(const fs::path& path, const char* role)
 }
 
 void VaeFolder::copy_to(const fs::path& folder) const {
-  copy_if_changed(weights_file(), folder / "diffusion_pytorch_model.safetensors");
+  copy_if_changed(weights_file(), folder / kWeightsFile);
   copy_if_changed(folder_ / kConfig, folder / kConfig);
 }
 
@@ -67,12 +67,10 @@ std::string VaeFolder::fingerprint() const {
 }
 
 fs::path VaeFolder::weights_file() const {
-  for (const char* variant : {"", ".fp32", ".bf16", ".fp16"})
-    if (fs::path file = folder_ / concat("diffusion_pytorch_model", variant, ".safetensors");
-        fs::exists(file))
-      return file;
-  fail(folder_,
-       " lacks diffusion_pytorch_model.safetensors; save the weights as one safetensors file");
+  fs::path file = find_weights(folder_);
+  if (file.empty())
+    fail(folder_, " lacks ", kWeightsFile, "; save the weights as one safetensors file");
+  return file;
 }
 
 void VaeFolder::read_weights(bool encodes) {

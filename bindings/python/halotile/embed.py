@@ -20,9 +20,9 @@ from halotile._abi import Error
 from halotile._model_folders import DTYPES, package
 from halotile.torch.caching import store
 from halotile.torch.caching.stamps import stamp_of
+from halotile.torch.caching.store import MARK
 
 MOST_PROMPT_BYTES = 1 << 24
-MARK = ".halotile"  # in the folders that this command may replace
 
 
 def read_prompts(path: Path) -> list[str]:
@@ -65,8 +65,18 @@ def load(source: str, dtype: torch.dtype) -> tuple[Any, Any]:
             else:
                 whole = config.is_encoder_decoder or "t5" in config.model_type
                 kind = transformers.AutoModelForTextEncoding if whole else transformers.AutoModel
+            files = sorted(
+                (Path(source) / encoder).glob("model*.safetensors"), key=lambda f: len(f.name)
+            )
+            variant = (
+                files[0].suffixes[0][1:].partition("-")[0]
+                if files and len(files[0].suffixes) > 1
+                else None
+            )
             return (
-                kind.from_pretrained(source, subfolder=encoder, dtype=dtype).eval(),
+                kind.from_pretrained(
+                    source, subfolder=encoder, dtype=dtype, variant=variant
+                ).eval(),
                 transformers.AutoTokenizer.from_pretrained(source, subfolder=tokenizer),
             )
         except (OSError, ValueError) as error:
@@ -105,6 +115,12 @@ def embed(arguments: argparse.Namespace) -> None:
             sys.exit(f"CACHE is {cache}, which has a {part}/ of its own; choose another folder")
     captions, earlier = texts_in(cache)
     dtype = arguments.dtype or earlier.get("dtype", "fp32")
+    if Path(arguments.encoder).resolve() == cache.resolve() and dtype != earlier.get(
+        "dtype", dtype
+    ):
+        sys.exit(
+            f"the cache's encoder is in {earlier['dtype']}; for {dtype}, name the original one"
+        )
     given = [*arguments.prompt, *(read_prompts(arguments.prompts) if arguments.prompts else [])]
     prompts = list(dict.fromkeys([*given, *earlier.get("prompts", [])]))
     if not captions and not prompts and not (cache / "latents").exists():
@@ -116,13 +132,14 @@ def embed(arguments: argparse.Namespace) -> None:
     with group.busy("loading the text encoder"):
         torch.manual_seed(0)  # for a head that the files lack, which is unused but is stamped
         model, tokenizer = load(arguments.encoder, DTYPES[dtype])
-        tokens = arguments.tokens or earlier.get("tokens", 77)
+        usual = tokenizer.model_max_length if tokenizer.model_max_length < 256 else 77
+        tokens = arguments.tokens or earlier.get("tokens", usual)
         fit_to_pipeline(model, tokenizer, tokens)
         is_masked = getattr(model.config, "use_attention_mask", False)
         weights = list(model.state_dict().values())
         maker = stamp_of([weights, tokenizer.get_vocab(), tokenizer.pad_token, tokens, is_masked])
         model.to(group.device)
-    shortened = []
+    shortened: list[str] = []
 
     def embed_batch(batch: list[str]) -> dict[str, torch.Tensor]:
         whole = tokenizer(batch, verbose=False).input_ids
@@ -144,8 +161,8 @@ def embed(arguments: argparse.Namespace) -> None:
         )
     if group.rank == 0:
         with group.busy("copying the text encoder"):
-            keep_copy(model, cache / "text_encoder", maker)
-            keep_copy(tokenizer, cache / "tokenizer", maker)
+            keep_copy(model, cache / "text_encoder", done.maker)
+            keep_copy(tokenizer, cache / "tokenizer", done.maker)
         width = done[0]["embedding"].shape[-1]
         print(
             f"{cache}: {len(captions)} captions and {len(prompts)} prompts, of {tokens} tokens; "
@@ -164,7 +181,11 @@ def main() -> None:
     parser.add_argument("cache", metavar="CACHE", type=Path)
     parser.add_argument("--prompt", action="append", default=[], help="may be given many times")
     parser.add_argument("--prompts", type=Path, help="a file with one a line")
-    parser.add_argument("--tokens", type=int, help="each text's length; the cache's, or 77")
+    parser.add_argument(
+        "--tokens",
+        type=int,
+        help="each text's length; by default the cache's, the pipeline's or 77",
+    )
     parser.add_argument("--dtype", choices=DTYPES, help="to compute and keep; the cache's, or fp32")
     parser.add_argument("--device", help="by default, the rank's GPU if there is one")
     try:

@@ -18,7 +18,7 @@ from torch import Tensor
 from halotile._abi import Error, InvalidArgument, RankMismatch
 from halotile.torch.caching import store
 from halotile.torch.caching.stamps import stamp_of
-from halotile.torch.caching.store import BARE, Cache, CacheError, Shards
+from halotile.torch.caching.store import BARE, MARK, Cache, CacheError, Shards
 from halotile.torch.ranks.group import Group, init
 
 MOST_HELD_BYTES = 256 << 20
@@ -39,21 +39,33 @@ def _working(group: Group, work: str) -> Iterator[None]:
     group.barrier()  # which serves sharded models meanwhile
 
 
-def _lock(folder: Path, stack: ExitStack) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    if (folder / store.INDEX).exists():
-        with suppress(CacheError):  # a damaged one is made again, and a newer one refused
-            store.read_index(folder)
-    descriptor = os.open(folder, os.O_RDONLY)
+def _try_lock(path: Path, stack: ExitStack) -> bool:
+    descriptor = os.open(path, os.O_RDONLY)
     stack.callback(os.close, descriptor)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise CacheError(
-            f"another job is writing to {folder}; stop it, or choose another"
-        ) from None
-    except OSError:  # a file system without locks
-        pass
+    except OSError as error:  # any other is of a file system without locks
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+def _claim(folder: Path, maker: str, stack: ExitStack) -> bool:
+    """Keeps other writers out. Says whether shards may be removed, which a run may be reading."""
+    folder.mkdir(parents=True, exist_ok=True)
+    earlier_maker = maker
+    try:
+        earlier_maker = store.read_index(folder)[0]["maker"]
+    except CacheError:  # one that is missing or damaged is made again
+        if (folder / store.INDEX).exists() and not store.shard_files(folder):
+            raise InvalidArgument(
+                f"{folder} has a {store.INDEX} of its own; choose another"
+            ) from None
+    (folder / MARK).touch()
+    if not _try_lock(folder / MARK, stack):
+        raise CacheError(f"another job is writing to {folder}; stop it, or choose another")
+    if not (is_unread := _try_lock(folder, stack)) and earlier_maker != maker:
+        raise CacheError(f"a run is reading {folder}, which this would replace; choose another")
+    return is_unread
 
 
 def _describe(group: Group, keys: Sequence[Any]) -> list[dict[str, str]]:
@@ -63,7 +75,10 @@ def _describe(group: Group, keys: Sequence[Any]) -> list[dict[str, str]]:
     with _working(group, "reading the samples to precompute"):
         for index in range(first, first + sizes[group.rank]):
             key = keys[index]
-            own.append({"entry": stamp_of(key)} | ({"key": key} if isinstance(key, str) else {}))
+            own.append(
+                {"entry": stamp_of(key, names_paths=True)}
+                | ({"key": key} if isinstance(key, str) else {})
+            )
     text = torch.frombuffer(bytearray(json.dumps(own).encode() + b"\n"), dtype=torch.uint8)
     everyones = group.all_gather(text.to(group.device)).cpu().numpy().tobytes()
     group.barrier()  # after which a failed gather has raised
@@ -88,9 +103,10 @@ def _tensors_of(result: Any, indices: Sequence[int], is_batch: bool) -> list[dic
                 f"fn returned {list(value.shape)} for {len(indices)} samples, but needs a row each"
             )
         for index, sample, row in zip(indices, samples, rows, strict=True):
-            if row.is_floating_point() and row.float().isnan().any():
+            has_overflowed = row.dtype == torch.float16 and row.isinf().any()
+            if has_overflowed or (row.is_floating_point() and row.float().isnan().any()):
                 raise InvalidArgument(
-                    f"fn returned NaN for sample {index}; if fp16 overflowed, use bf16 or fp32"
+                    f"fn returned NaN, or infinity in fp16, for sample {index}; try bf16 or fp32"
                 )
             sample[field] = row.clone(memory_format=torch.contiguous_format)
     return samples
@@ -133,7 +149,7 @@ def precompute(
     `fn` returns a tensor or a dict of them, and runs without gradients. With `batch` it gets a list
     of up to so many samples, and returns a row each.
 
-    A sample is known by its content, where a Path stands for its file. `keys`, one each, take the
+    A sample is known by its content, and a Path by its file's too. `keys`, one each, take the
     place of samples that are slow to load or random. `made_by` is whatever else decides the
     results, such as the Path of a model's folder; if it changes, all are computed again. `notes`
     is any JSON value to keep with them.
@@ -154,11 +170,11 @@ def precompute(
         raise RankMismatch(f"the ranks have {calls}, but each must pass the whole data set")
 
     with ExitStack() as stack:
-        maker = ""
+        maker, may_remove = "", False
         with _working(group, "checking what makes the cache"):
             if group.rank == 0:
-                _lock(out, stack)
                 maker = stamp_of(made_by)
+                may_remove = _claim(out, maker, stack)
         maker = group.flat.texts_of(maker)[0]
         samples = _describe(group, dataset if keys is None else keys)
         firsts = {samples[index]["entry"]: index for index in reversed(range(len(samples)))}
@@ -201,5 +217,6 @@ def precompute(
                 if firsts.keys() - (found := Shards(out, maker)).places.keys():
                     raise CacheError(f"rank 0 does not see all of {out}; all must share the folder")
                 store.write_index(out, maker, notes, samples)
-                found.keep_only(firsts)
+                if may_remove:
+                    found.keep_only(firsts)
     return Cache(out)

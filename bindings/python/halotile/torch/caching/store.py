@@ -20,6 +20,7 @@ FORMAT, VERSION = "halotile cache", 1
 INDEX = "index.jsonl"
 LONGEST_LINE = 16 << 20
 SHARD_NAME = re.compile(r"shard-[0-9a-f]{16}\.safetensors(\.partial)?")
+MARK = ".halotile"  # in a folder whose contents halotile may replace
 BARE = ""  # the field of a result that is one tensor
 
 
@@ -34,7 +35,7 @@ def _require_readable(path: Path, version: object) -> None:
         )
 
 
-def _shard_files(folder: Path) -> list[Path]:
+def shard_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(os.listdir(folder)) if SHARD_NAME.fullmatch(name)]
 
 
@@ -44,7 +45,7 @@ class Shards:
     def __init__(self, folder: Path, maker: str) -> None:
         self.folder, self.has_other_makers = folder, False
         self.places: dict[str, tuple[Path, list[str]]] = {}  # each entry's file and fields
-        for path in _shard_files(folder):
+        for path in shard_files(folder):
             if path.suffix == ".partial":
                 continue
             try:
@@ -62,7 +63,7 @@ class Shards:
 
     def keep_only(self, entries: Iterable[str]) -> None:
         needed = {self.places[entry][0] for entry in entries}
-        for path in _shard_files(self.folder):
+        for path in shard_files(self.folder):
             if path not in needed:
                 path.unlink()
 
@@ -120,7 +121,8 @@ class Cache:
         self.folder = Path(folder)
         header, self.samples = read_index(self.folder)
         self.notes: Any = header.get("notes")
-        self._places = Shards(self.folder, header["maker"]).places
+        self.maker: str = header["maker"]
+        self._places = Shards(self.folder, self.maker).places
         if missing := sum(each["entry"] not in self._places for each in self.samples):
             raise CacheError(
                 f"{self.folder} lacks {missing} of its {len(self)} samples; run the command that "
