@@ -21,7 +21,7 @@ from bench import (
     steps,
     vae,
 )
-from bench.processes import KEEP_FREED_MEMORY
+from bench.processes import KEEP_FREED_MEMORY, output_of, with_package
 from bench.tables import print_header, print_row
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -31,6 +31,7 @@ PARTS = (
     "start-up",
     "patched",
     "kernels",
+    "cliffs",
     "collectives",
     "control",
     "sharding",
@@ -69,6 +70,8 @@ def run_part(part: str, build: Path, rows: str, scratch: Path) -> None:
         patched.compare(build, "cpu")
     elif part == "kernels":
         kernels.compare_on_cpu(build, rows)
+    elif part == "cliffs":
+        print(output_of([sys.executable, "-m", "bench.cliffs"], with_package(build)), end="")
     elif part == "collectives":
         collectives.compare(build, scratch)
     elif part == "control":

@@ -69,12 +69,24 @@ def against_the_best(ours: list[float], theirs: dict[str, list[float]]) -> list[
 
 
 def compare_on_cpu(build: Path, pattern: str) -> None:
+    limits = json.loads(output_of([str(build / "bin" / "machine_limits")]))
+    most_products, most_bytes = limits["multiply_adds"], limits["bytes"]
+    print(
+        f"\nAt most {2 * most_products / 1e9:.0f} GFLOP/s; a copy moves {most_bytes / 1e9:.1f} GB/s."
+    )
     for mode, heading in rows.MODES.items():
-        print_header(heading, "halotile, ms", "PyTorch, ms", "Its layout", "Speed-up")
+        print_header(
+            heading, "halotile, ms", "PyTorch, ms", "Its layout", "Speed-up", "Of the limit"
+        )
         for index, row in rows.chosen(rows.CPU_SHAPES, mode, pattern):
             ours, fingerprints = time_ours(build, "cpu", rows.CPU_SHAPES, f"{index}/{mode}")
             theirs = time_theirs(row, mode, fingerprints, "cpu", "cpu")
-            print_row(rows.title(row), spread(ours), *against_the_best(ours, theirs))
+            products, moved = rows.work_on_cpu(row, mode)
+            least, limit = max(
+                (products / most_products, "arithmetic"), (moved / most_bytes, "copy")
+            )
+            share = f"{1000 * least / statistics.median(ours):.0%} {limit}"
+            print_row(rows.title(row), spread(ours), *against_the_best(ours, theirs), share)
 
 
 def copy_bytes_a_millisecond(device: str) -> float:

@@ -40,5 +40,28 @@ def least_bytes(row: Row, mode: str) -> int | None:
     return int(row["batch"] * row["side"] ** 2 * channels * each)
 
 
+def work_on_cpu(row: Row, mode: str) -> tuple[float, float]:
+    """Multiply-adds by the plain formula, and the least bytes in fp32."""
+    backward = mode == "training"
+    products = 0.0
+    if row["op"] == "attention":
+        products = row["heads"] * row["queries"] * row["keys"] * row["dim"] * (2 + 5 * backward)
+    elif row["op"] == "linear":
+        products = row["rows"] * row["inputs"] * row["outputs"] * (1 + 2 * backward)
+    elif row["op"] == "conv3d":
+        pixels = row["frames"] * row["height"] * row["side"]
+        products = pixels * 27 * row["channels"] ** 2 * (1 + 2 * backward)
+    elif row["op"] == "conv":
+        side = (row["side"] << row.get("upsample", 0)) // row["stride"]
+        weights = row["kernel"] ** 2 * row["inputs"] // row["groups"] * row["outputs"]
+        elements = row["batch"] * (row["side"] ** 2 * row["inputs"] + side**2 * row["outputs"])
+        return row["batch"] * side**2 * weights * (1 + 2 * backward), 4 * elements * (
+            1 + 2 * backward
+        )
+    elif row["op"] == "linear_attention":
+        return 0, 4 * row["batch"] * row["heads"] * row["queries"] * row["dim"] * (4 + 7 * backward)
+    return products, 2 * (least_bytes({"batch": 1} | row, mode) or 0)
+
+
 def shrunk(row: Row, most: dict[str, int]) -> Row:
     return row | {key: min(row[key], limit) for key, limit in most.items() if key in row}

@@ -10,6 +10,7 @@
 #include "kernels/attention/attention.hpp"
 #include "kernels/attention/softmax_simd.hpp"
 #include "kernels/simd/product.hpp"
+#include "kernels/simd/scratch.hpp"
 #include "kernels/simd/tiles.hpp"
 
 namespace ht {
@@ -23,6 +24,9 @@ struct Head {
   Matrix rows(const View& view, Range range) const {
     return Matrix::of(view, sample, index, range.first);
   }
+  Lines lines(const LinePattern& pattern, int64_t row) const {
+    return pattern.at(sample, index, row);
+  }
 };
 
 // What forward and backward share: the scratch for a tile of scores, and the way to fill it.
@@ -35,6 +39,10 @@ class Scorer {
         tiles(simd_table<TileKernels>(on)),
         softmax(simd_table<SoftmaxKernels>(on)),
         query_blocks{op.queries(), kQueryBlock},
+        key_lines(op.k, {1, 1, kKeyBlock, op.key_dim()}),
+        value_lines(op.v, {1, 1, kKeyBlock, op.value_dim()}),
+        query_lines(op.q, {1, 1, kQueryBlock, op.key_dim()}),
+        out_lines(op.out, {1, 1, kQueryBlock, op.value_dim()}),
         key_stride(round_up(op.key_dim(), kMaxLanes)),
         value_stride(round_up(op.value_dim(), kMaxLanes)),
         query_columns(reserve(op.key_dim() * kQueryBlock)),
@@ -46,12 +54,6 @@ class Scorer {
   size_t workspace_bytes() const { return layout.bytes(); }
 
  protected:
-  struct Scratch {
-    std::byte* workspace;
-    int thread;
-    float* operator[](const Slot<float>& slot) const { return slot.in(workspace, thread); }
-  };
-
   Slot<float> reserve(int64_t floats) { return layout.reserve(floats, cpu.threads); }
   int64_t heads() const { return op.q.shape[0] * op.q.shape[1]; }
   Head head(int64_t index) const { return {index / op.q.shape[1], index % op.q.shape[1]}; }
@@ -67,9 +69,15 @@ class Scorer {
                queries.count);
   }
 
+  // Scaled now, so that the scores need no pass of their own.
+  void pack_queries(Scratch scratch, Head head, Range queries) const {
+    pack_columns(op.q, head, queries, scratch[query_columns]);
+    softmax.scale({scratch[query_columns], op.key_dim(), queries.count}, op.desc.scale);
+  }
+
   // to[key, query] = rows[key] . columns[query]
   void dot_products(const float* rows, int64_t stride, const float* columns, int64_t dims,
-                    ScoreTile to) const {
+                    ScoreTile to, Lines later) const {
     products.multiply({.a = rows,
                        .a_row_stride = stride,
                        .b = columns,
@@ -78,12 +86,13 @@ class Scorer {
                        .c_stride = kQueryBlock,
                        .rows = to.keys,
                        .cols = to.queries,
-                       .depth = dims});
+                       .depth = dims,
+                       .later = later});
   }
 
   // columns[query] += sum over keys of weights[key, query] * rows[key]
   void add_over_keys(const float* rows, int64_t stride, ScoreTile weights, int64_t dims,
-                     float* columns) const {
+                     float* columns, Lines later) const {
     products.multiply({.a = rows,
                        .a_row_stride = 1,
                        .a_step = stride,
@@ -94,7 +103,8 @@ class Scorer {
                        .rows = dims,
                        .cols = weights.queries,
                        .depth = weights.keys,
-                       .accumulate = true});
+                       .accumulate = true,
+                       .later = later});
   }
 
   // Needs query_columns, and fills key_rows and value_rows as well.
@@ -103,13 +113,14 @@ class Scorer {
     tiles.pack(head.rows(op.k, keys), scratch[key_rows], key_stride, keys.count, op.key_dim());
     tiles.pack(head.rows(op.v, keys), scratch[value_rows], value_stride, keys.count,
                op.value_dim());
-    dot_products(scratch[key_rows], key_stride, scratch[query_columns], op.key_dim(), tile);
+    dot_products(scratch[key_rows], key_stride, scratch[query_columns], op.key_dim(), tile,
+                 keys.end() < op.keys() ? head.lines(key_lines, keys.end())
+                                        : head.lines(query_lines, queries.end()));
     if (op.mask)
       tiles.pack(head.rows(op.mask, queries).from(0, keys.first).transposed(), scratch[mask],
                  kQueryBlock, keys.count, queries.count);
-    softmax.score(
-        tile, {op.desc.scale, op.mask ? scratch[mask] : nullptr, op.mask.dtype == DType::boolean,
-               op.desc.causal != 0, queries.first + op.desc.causal_offset - keys.first});
+    softmax.hide(tile, {op.mask ? scratch[mask] : nullptr, op.mask.dtype == DType::boolean,
+                        op.desc.causal != 0, queries.first + op.desc.causal_offset - keys.first});
     return tile;
   }
 
@@ -119,6 +130,7 @@ class Scorer {
   const TileKernels& tiles;
   const SoftmaxKernels& softmax;
   Blocks query_blocks;
+  LinePattern key_lines, value_lines, query_lines, out_lines;
   int64_t key_stride, value_stride;
   WorkspaceLayout layout;
   Slot<float> query_columns, key_rows, value_rows, scores, mask;
@@ -144,13 +156,16 @@ class Forward : public Scorer {
     const RunningSoftmax running{largest, total, scratch[out_columns_], op.value_dim()};
     std::ranges::fill(largest, -std::numeric_limits<float>::infinity());
     std::fill_n(running.out, running.dims * kQueryBlock, 0.F);
-    pack_columns(op.q, head, queries, scratch[query_columns]);
+    pack_queries(scratch, head, queries);
 
     const Blocks key_blocks{visible_keys(queries), kKeyBlock};
     for (int64_t block = 0; block < key_blocks.count(); ++block) {
       const ScoreTile tile = score(scratch, head, queries, key_blocks[block]);
       softmax.absorb(tile, running);
-      add_over_keys(scratch[value_rows], value_stride, tile, running.dims, running.out);
+      add_over_keys(scratch[value_rows], value_stride, tile, running.dims, running.out,
+                    block + 1 < key_blocks.count()
+                        ? head.lines(value_lines, key_blocks[block].end())
+                        : head.lines(out_lines, queries.first));
     }
 
     softmax.normalise(running, queries.count);
@@ -227,7 +242,7 @@ class Backward : public Scorer {
     float dots[kQueryBlock];
     float* dq = scratch[dq_columns_];
     tiles.pack(head.rows(op.lse, queries), lse, 0, 1, queries.count);
-    pack_columns(op.q, head, queries, scratch[query_columns]);
+    pack_queries(scratch, head, queries);
     pack_columns(dout_, head, queries, scratch[dout_columns_]);
     pack_columns(op.out, head, queries, dq);
     softmax.column_dots(dq, scratch[dout_columns_], op.value_dim(), queries.count, dots);
@@ -245,9 +260,9 @@ class Backward : public Scorer {
           score(scratch, head, queries, {first, std::min(kKeyBlock, end - first)});
       const ScoreTile gradients{scratch[gradients_], tile.keys, tile.queries};
       dot_products(scratch[value_rows], value_stride, scratch[dout_columns_], op.value_dim(),
-                   gradients);
+                   gradients, head.lines(value_lines, first + kKeyBlock));
       softmax.differentiate(tile, gradients.scores, lse, dots, op.desc.scale);
-      if (wanted.dq) add_over_keys(scratch[key_rows], key_stride, gradients, op.key_dim(), dq);
+      if (wanted.dq) add_over_keys(scratch[key_rows], key_stride, gradients, op.key_dim(), dq, {});
       if (!wanted.dkv) continue;
       add_over_queries(tile, scratch[dout_rows_], value_stride, op.value_dim(),
                        scratch[dv_rows_] + (first - span.first) * value_stride);
@@ -271,7 +286,9 @@ class Backward : public Scorer {
                        .rows = weights.keys,
                        .cols = dims,
                        .depth = weights.queries,
-                       .accumulate = true});
+                       .accumulate = true,
+                       .next = sums + kKeyBlock * stride,
+                       .next_floats = kKeyBlock * stride});
   }
 
   View dout_, dq_, dk_, dv_;

@@ -9,14 +9,21 @@ namespace {
 // place, every weight is exp(-inf) = 0.
 Vec usable_reference(Vec reference) { return reference == -kInfinity ? Vec{} : reference; }
 
-void score(ScoreTile tile, const ScoreRule& given) {
+void scale(ScoreTile tile, float factor) {
+  for (int64_t row = 0; row < tile.keys * kQueryBlock; row += kQueryBlock)
+    for (int64_t at = row; at < row + tile.queries; at += kLanes)
+      store(tile.scores + at, load(tile.scores + at) * factor);
+}
+
+void hide(ScoreTile tile, const ScoreRule& given) {
   const ScoreRule rule = given;
   const Vec hidden = splat(-kInfinity);
   const bool crosses_diagonal = rule.causal && tile.keys - 1 > rule.diagonal;
+  if (rule.mask == nullptr && !crosses_diagonal) return;
   for (int64_t key = 0; key < tile.keys; ++key) {
     for (int64_t query = 0; query < tile.queries; query += kLanes) {
       const int64_t at = key * kQueryBlock + query;
-      Vec value = load(tile.scores + at) * rule.scale;
+      Vec value = load(tile.scores + at);
       if (rule.mask != nullptr) {
         const Vec mask = load(rule.mask + at);
         if (rule.mask_is_bool)
@@ -31,13 +38,26 @@ void score(ScoreTile tile, const ScoreRule& given) {
   }
 }
 
+// In four chains, since one would wait for each comparison.
+Vec column_maximum(const float* column, int64_t rows, Vec start) {
+  Vec chains[] = {start, start, start, start};
+  int64_t row = 0;
+  for (; row + 4 <= rows; row += 4) {
+#pragma GCC unroll 4
+    for (int each = 0; each < 4; ++each)
+      chains[each] = max(load(column + (row + each) * kQueryBlock), chains[each]);
+  }
+  for (; row < rows; ++row) chains[0] = max(load(column + row * kQueryBlock), chains[0]);
+  return max(max(chains[0], chains[1]), max(chains[2], chains[3]));
+}
+
+bool are_same(Vec a, Vec b) { return std::memcmp(&a, &b, sizeof a) == 0; }
+
 void absorb(ScoreTile tile, RunningSoftmax running) {
   for (int64_t query = 0; query < tile.queries; query += kLanes) {
     float* scores = tile.scores + query;
     const Vec before = load(running.largest + query);
-    Vec largest = before;
-    for (int64_t key = 0; key < tile.keys; ++key)
-      largest = max(load(scores + key * kQueryBlock), largest);
+    const Vec largest = column_maximum(scores, tile.keys, before);
     const Vec reference = usable_reference(largest);
     Vec total{};
     for (int64_t key = 0; key < tile.keys; ++key) {
@@ -48,6 +68,7 @@ void absorb(ScoreTile tile, RunningSoftmax running) {
     const Vec shrink = exp(before - reference);
     store(running.largest + query, largest);
     store(running.total + query, fma(load(running.total + query), shrink, total));
+    if (are_same(largest, before)) continue;  // as they soon nearly always are
     for (int64_t dim = 0; dim < running.dims; ++dim) {
       float* out = running.out + dim * kQueryBlock + query;
       store(out, load(out) * shrink);
@@ -95,7 +116,8 @@ void differentiate(ScoreTile tile, float* gradients, const float* lse, const flo
 
 template <>
 const SoftmaxKernels& simd_table_for<SoftmaxKernels, kIsa>() {
-  static constexpr SoftmaxKernels kTable{score, absorb, normalise, column_dots, differentiate};
+  static constexpr SoftmaxKernels kTable{scale,     hide,        absorb,
+                                         normalise, column_dots, differentiate};
   return kTable;
 }
 

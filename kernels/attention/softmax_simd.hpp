@@ -14,7 +14,6 @@ struct ScoreTile {
 };
 
 struct ScoreRule {
-  float scale;
   const float* mask;  // optional, laid out like the scores
   bool mask_is_bool;
   bool causal;
@@ -30,8 +29,9 @@ struct RunningSoftmax {
 };
 
 struct SoftmaxKernels {
-  // From dot products to scores.
-  void (*score)(ScoreTile tile, const ScoreRule& rule);
+  void (*scale)(ScoreTile tile, float factor);
+  // Applies the masks.
+  void (*hide)(ScoreTile tile, const ScoreRule& rule);
   // From scores to weights. Rescales the running sums to the new largest score, and adds to total.
   void (*absorb)(ScoreTile tile, RunningSoftmax running);
   // Divides out by total, and leaves the log-sum-exp in largest.

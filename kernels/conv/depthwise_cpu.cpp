@@ -9,6 +9,7 @@ namespace {
 
 constexpr int64_t kBlockPixels = 512;
 constexpr int64_t kBlockWidth = 32;
+constexpr int64_t kChunkChannels = 512;  // long enough for the processor to read ahead
 
 struct Cut {
   PixelBlocks blocks;
@@ -17,7 +18,7 @@ struct Cut {
 
   explicit Cut(const Correlation& op)
       : blocks(PixelBlocks::of(op.y.shape[1], op.y.shape[2], kBlockPixels, kBlockWidth)),
-        chunks(Blocks::balanced(op.groups(), 96, kMaxLanes)),
+        chunks(Blocks::balanced(op.groups(), kChunkChannels, kMaxLanes)),
         taps(op.taps_h() * op.taps_w()) {}
 
   DepthwiseRow row(const Correlation& op, int64_t sample, int64_t p, Range cols,
@@ -46,7 +47,6 @@ Plan plan_depthwise(const Correlation& op, Cpu cpu) {
   const int64_t stride = cut.chunks.size;
   WorkspaceLayout layout;
   const auto weights = layout.reserve(cut.taps * stride, cut.chunks.count());
-  const auto sums_slot = layout.reserve(cut.blocks.cols.size * stride, cpu.threads);
   const auto biases_slot = layout.reserve(stride, cpu.threads);
 
   const auto run = [=](std::byte* workspace) {
@@ -64,15 +64,12 @@ Plan plan_depthwise(const Correlation& op, Cpu cpu) {
       const Range cols = digits.take(cut.blocks.cols);
       const Range rows = digits.take(cut.blocks.rows);
       const int64_t sample = digits.rest();
-      float* sums = sums_slot.in(workspace, thread);
       const float* biases = pack_biases(op, sample, chunk, biases_slot.in(workspace, thread), cpu);
-      for (int64_t p = rows.first; p < rows.end(); ++p) {
+      for (int64_t p = rows.first; p < rows.end(); ++p)
         simd_table<DepthwiseKernels>(cpu).correlate(
-            cut.row(op, sample, p, cols, chunk), weights.in(workspace, chunk.first / stride), sums);
-        tiles.finish(sums, stride, biases,
-                     Matrix::of(op.residual, sample, p, cols.first, chunk.first),
-                     Matrix::of(op.y, sample, p, cols.first, chunk.first), cols.count, chunk.count);
-      }
+            cut.row(op, sample, p, cols, chunk), weights.in(workspace, chunk.first / stride),
+            biases, Matrix::of(op.residual, sample, p, cols.first, chunk.first),
+            Matrix::of(op.y, sample, p, cols.first, chunk.first));
     });
   };
   return {layout.bytes(), run};
@@ -84,7 +81,6 @@ Plan plan_depthwise_weight_gradient(const Correlation& op, Cpu cpu) {
   WorkspaceLayout layout;
   const Slabs slabs(op, op.y.shape[0] * cut.blocks.count(),
                     cut.blocks.rows.size * cut.blocks.cols.size, cut.chunks.count(), layout);
-  const auto dy_slot = layout.reserve(cut.blocks.cols.size * stride, cpu.threads);
   const auto block_slot = layout.reserve(cut.taps * stride, cpu.threads);
   const auto sums_slot = layout.reserve(cut.taps * stride, cpu.threads);
 
@@ -94,7 +90,6 @@ Plan plan_depthwise_weight_gradient(const Correlation& op, Cpu cpu) {
       Digits digits(task);
       const Range chunk = digits.take(cut.chunks);
       const int64_t slab = digits.rest();
-      float* dy = dy_slot.in(workspace, thread);
       float* block_sums = block_slot.in(workspace, thread);
       float* sums = sums_slot.in(workspace, thread);
       const Matrix totals = Matrix::of_floats(sums, stride);
@@ -106,12 +101,10 @@ Plan plan_depthwise_weight_gradient(const Correlation& op, Cpu cpu) {
         const Range rows = place.take(cut.blocks.rows);
         const int64_t sample = place.rest();
         std::fill_n(block_sums, cut.taps * stride, 0.F);
-        for (int64_t p = rows.first; p < rows.end(); ++p) {
-          tiles.pack(Matrix::of(op.y, sample, p, cols.first, chunk.first), dy, stride, cols.count,
-                     chunk.count);
-          simd_table<DepthwiseKernels>(cpu).add_weight_gradient(cut.row(op, sample, p, cols, chunk),
-                                                                dy, block_sums);
-        }
+        for (int64_t p = rows.first; p < rows.end(); ++p)
+          simd_table<DepthwiseKernels>(cpu).add_weight_gradient(
+              cut.row(op, sample, p, cols, chunk),
+              Matrix::of(op.y, sample, p, cols.first, chunk.first), block_sums);
         tiles.finish(block_sums, stride, nullptr, totals, totals, cut.taps, stride);
       }
       for (int64_t r = 0; r < op.taps_h(); ++r)

@@ -1,3 +1,5 @@
+// A strip of 8 pixels is held in registers, for one vector of channels after another. Where the
+// windows overlap, as they do at stride 1, a row of inputs is loaded once for all its taps.
 #include "kernels/conv/depthwise_simd.hpp"
 
 #include "kernels/simd/access.hpp"
@@ -5,47 +7,100 @@
 namespace ht {
 namespace {
 
-// Calls body(tap, h, w, first, end) for each tap, with the pixels from first up to end for which
-// it lies inside the image; w is where pixel 0 has it.
-template <class Body>
-void for_each_tap(const DepthwiseRow& row, const Body& body) {
+constexpr int kStrip = 8;
+
+// Calls body(tap, inputs) for each tap in order, with the strip's inputs under it; those outside
+// are zero. kWidth is the window's width at stride 1, or 0 for any window.
+template <int kWidth, class Access, class Body>
+[[gnu::always_inline]] inline void for_each_tap(const DepthwiseRow& row, int64_t first, int64_t c,
+                                                Access access, const Body& body) {
+  const int64_t left = row.left + first * row.stride;
   for (int64_t r = 0; r < row.taps_h; ++r) {
     const int64_t h = row.top + r;
     if (h < 0 || h >= row.x.height) continue;
-    for (int64_t s = 0; s < row.taps_w; ++s) {
-      const int64_t w = row.left + s;
-      const int64_t first = w < 0 ? divide_up(-w, row.stride) : 0;
-      const int64_t end = w < row.x.width ? divide_up(row.x.width - w, row.stride) : 0;
-      body(r * row.taps_w + s, h, w, first, end < row.pixels ? end : row.pixels);
+    const int64_t start = row.x.offset(h, left, c);
+    const auto input = [&](int64_t column) {
+      const bool is_inside =
+          static_cast<uint64_t>(left + column) < static_cast<uint64_t>(row.x.width);
+      return is_inside ? access.get(row.x.top_row, start + column * row.x.top_row.row_stride)
+                       : Vec{};
+    };
+    Vec inputs[kStrip + kWidth];
+    if constexpr (kWidth > 0) {
+#pragma GCC unroll 16
+      for (int i = 0; i < kStrip + kWidth - 1; ++i) inputs[i] = input(i);
+#pragma GCC unroll 8
+      for (int s = 0; s < kWidth; ++s) body(r * kWidth + s, inputs + s);
+    } else {
+      for (int64_t s = 0; s < row.taps_w; ++s) {
+#pragma GCC unroll 8
+        for (int i = 0; i < kStrip; ++i) inputs[i] = input(i * row.stride + s);
+        body(r * row.taps_w + s, inputs);
+      }
     }
   }
 }
 
-void correlate(DepthwiseRow row, const float* weights, float* sums) {
-  std::memset(sums, 0, row.pixels * row.scratch_stride * sizeof(float));
-  for_each_tap(row, [=](int64_t tap, int64_t h, int64_t w, int64_t first, int64_t end) {
-    for_each_vector(row.x.top_row.is_plain(), row.channels, [=](int64_t c, auto access) {
-      const Vec weight = load(weights + tap * row.scratch_stride + c);
-      for (int64_t q = first; q < end; ++q) {
-        float* sum = sums + q * row.scratch_stride + c;
-        const Vec x = access.get(row.x.top_row, row.x.offset(h, w + q * row.stride, c));
-        store(sum, fma(x, weight, load(sum)));
-      }
+// Calls body(width, first pixel, pixels, channel, access). Only whole strips of plain fp32 are
+// worth a loop for each width.
+template <class Body>
+[[gnu::always_inline]] inline void for_each_strip(const DepthwiseRow& row, bool plain,
+                                                  const Body& body) {
+  const int64_t width = row.stride == 1 ? row.taps_w : 0;
+  for (int64_t first = 0; first < row.pixels; first += kStrip) {
+    const int64_t count = row.pixels - first;
+    int64_t c = 0;
+    const auto whole_vectors = [&](auto known) __attribute__((always_inline)) {
+      for (; c + kLanes <= row.channels; c += kLanes) body(known, first, kStrip, c, PlainAccess{});
+    };
+    if (plain && count >= kStrip && width == 3) whole_vectors(std::integral_constant<int, 3>{});
+    if (plain && count >= kStrip && width == 5) whole_vectors(std::integral_constant<int, 5>{});
+    for_each_vector(plain, row.channels - c, [&](int64_t more, auto access) {
+      body(std::integral_constant<int, 0>{}, first, count, c + more, access);
     });
-  });
+  }
 }
 
-void add_weight_gradient(DepthwiseRow row, const float* dy, float* sums) {
-  for_each_tap(row, [=](int64_t tap, int64_t h, int64_t w, int64_t first, int64_t end) {
-    for_each_vector(row.x.top_row.is_plain(), row.channels, [=](int64_t c, auto access) {
-      Vec sum{};
-      for (int64_t q = first; q < end; ++q)
-        sum = fma(access.get(row.x.top_row, row.x.offset(h, w + q * row.stride, c)),
-                  load(dy + q * row.scratch_stride + c), sum);
-      float* total = sums + tap * row.scratch_stride + c;
-      store(total, load(total) + sum);
-    });
-  });
+[[gnu::flatten]] void correlate(const DepthwiseRow& given, const float* weights, const float* bias,
+                                Matrix residual, Matrix y) {
+  const DepthwiseRow row = given;
+  for_each_strip(row, all_plain(row.x.top_row, residual, y),
+                 [&](auto width, int64_t first, int64_t count, int64_t c, auto access) {
+                   Vec sums[kStrip] = {};
+                   for_each_tap<width()>(
+                       row, first, c, access, [&](int64_t tap, const Vec* inputs) {
+                         const Vec weight = load(weights + tap * row.tap_stride + c);
+#pragma GCC unroll 8
+                         for (int i = 0; i < kStrip; ++i) sums[i] = fma(inputs[i], weight, sums[i]);
+                       });
+#pragma GCC unroll 8
+                   for (int i = 0; i < kStrip; ++i) {
+                     if (i >= count) break;
+                     if (bias != nullptr) sums[i] += load(bias + c);
+                     if (residual) sums[i] += access.get(residual, first + i, c);
+                     access.put(y, first + i, c, sums[i]);
+                   }
+                 });
+}
+
+[[gnu::flatten]] void add_weight_gradient(const DepthwiseRow& given, Matrix dy, float* sums) {
+  const DepthwiseRow row = given;
+  for_each_strip(row, all_plain(row.x.top_row, dy),
+                 [&](auto width, int64_t first, int64_t count, int64_t c, auto access) {
+                   Vec gradients[kStrip];
+#pragma GCC unroll 8
+                   for (int i = 0; i < kStrip; ++i)
+                     gradients[i] = i < count ? access.get(dy, first + i, c) : Vec{};
+                   for_each_tap<width()>(row, first, c, access,
+                                         [&](int64_t tap, const Vec* inputs) {
+                                           Vec sum{};
+#pragma GCC unroll 8
+                                           for (int i = 0; i < kStrip; ++i)
+                                             if (i < count) sum = fma(inputs[i], gradients[i], sum);
+                                           float* total = sums + tap * row.tap_stride + c;
+                                           store(total, load(total) + sum);
+                                         });
+                 });
 }
 
 }  // namespace

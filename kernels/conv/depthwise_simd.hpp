@@ -11,12 +11,14 @@ struct DepthwiseRow {
   int64_t top, left;  // of the first pixel's window
   int64_t stride, taps_h, taps_w;
   int64_t pixels, channels;
-  int64_t scratch_stride;  // between taps and between pixels, in the fp32 arrays below
+  int64_t tap_stride;  // in the fp32 weights and sums below
 };
 
 struct DepthwiseKernels {
-  void (*correlate)(DepthwiseRow row, const float* weights, float* sums);
-  void (*add_weight_gradient)(DepthwiseRow row, const float* dy, float* sums);
+  // y = (sum + bias) + residual, of which the last two are optional.
+  void (*correlate)(const DepthwiseRow& row, const float* weights, const float* bias,
+                    Matrix residual, Matrix y);
+  void (*add_weight_gradient)(const DepthwiseRow& row, Matrix dy, float* sums);
 };
 HT_DECLARE_SIMD_TABLE(DepthwiseKernels);
 

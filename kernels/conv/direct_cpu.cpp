@@ -6,6 +6,7 @@
 // Order    Chunks in order, and within one the window's rows, taps and channels. Chunks depend on
 //          the layer alone, so an output's bits do not depend on its position.
 #include "kernels/conv/engine_parts.hpp"
+#include "kernels/conv/patches.hpp"
 #include "kernels/conv/weight_blocks.hpp"
 #include "kernels/simd/product.hpp"
 #include "kernels/simd/tiles.hpp"
@@ -13,57 +14,9 @@
 namespace ht {
 namespace {
 
-constexpr int64_t kBlockPixels = 224;
-constexpr int64_t kBlockWidth = 64;
-constexpr int64_t kChunkDepth = 576;  // taps times channels
-
 // With few blocks of pixels, packing the weights again for each, in the cache, costs less than
 // one packed copy's way to memory and back.
 constexpr int64_t kMostBlocksThatPackLate = 4;
-
-// How the input is cut into patches.
-class Patches {
- public:
-  explicit Patches(const Correlation& op) {
-    const int64_t pixels =
-        std::clamp<int64_t>(4 * kBlockPixels / (op.stride_h * op.stride_w), 1, kBlockPixels);
-    const int64_t taps = std::max<int64_t>(op.taps_h() * op.taps_w(), 1);
-    blocks = PixelBlocks::of(op.y.shape[1], op.y.shape[2], pixels, kBlockWidth);
-    const int64_t limit = std::clamp<int64_t>(kChunkDepth / taps, kMaxLanes, 256);
-    chunks = Blocks::balanced(op.inputs(), limit, op.inputs() > limit ? kMaxLanes : 1);
-    width = (blocks.cols.size - 1) * op.stride_w + op.taps_w();
-    // One vector more, since the weight gradient reads past a row's end.
-    floats = ((blocks.rows.size - 1) * op.stride_h + op.taps_h()) * width * chunks.size + kMaxLanes;
-  }
-
-  // Fills [rows][width][channels.count].
-  void pack(const Correlation& op, int64_t sample, Range rows, Range cols, Range channels,
-            float* patch, const TileKernels& tiles) const {
-    const int64_t top = rows.first * op.stride_h - op.pad_top;
-    const int64_t left = cols.first * op.stride_w - op.pad_left;
-    const int64_t height = (rows.count - 1) * op.stride_h + op.taps_h();
-    const int64_t before = std::clamp<int64_t>(-left, 0, width);
-    const int64_t inside = std::clamp<int64_t>(op.x.shape[2] - left, before, width) - before;
-    const int64_t line = width * channels.count;
-    for (int64_t h = top; h < top + height; ++h, patch += line) {
-      if (h < 0 || h >= op.x.shape[1] || inside == 0) {
-        std::fill_n(patch, line, 0.F);
-        continue;
-      }
-      std::fill_n(patch, before * channels.count, 0.F);
-      tiles.copy(Matrix::of(op.x, sample, h, left + before, channels.first),
-                 Matrix::of_floats(patch + before * channels.count, channels.count), inside,
-                 channels.count);
-      std::fill(patch + (before + inside) * channels.count, patch + line, 0.F);
-    }
-    std::fill_n(patch, kMaxLanes, 0.F);
-  }
-
-  PixelBlocks blocks;
-  Blocks chunks;
-  int64_t width;
-  int64_t floats;
-};
 
 Range in_group(Range channels, int64_t group, int64_t group_size) {
   return {group * group_size + channels.first, channels.count};
@@ -101,12 +54,22 @@ class Direct {
             const Range chunk = digits.take(patches_.chunks), panel = digits.take(panels_);
             pack_weights(workspace, {digits.rest(), panel, chunk}, thread);
           });
+    const Patterns lines{
+        patches_.pattern(op_),
+        {op_.y, {1, patches_.blocks.rows.size, patches_.blocks.cols.size, output_blocks_.size}},
+        packs_late_ ? LinePattern(op_.w, {1, panels_.size, op_.taps_h(), op_.taps_w(),
+                                          patches_.chunks.size})
+                    : LinePattern()};
     cpu_.parallel_for(
         op_.y.shape[0] * patches_.blocks.count() * op_.groups() * output_blocks_.count(),
-        [&](int64_t task, int thread) { compute_block(workspace, task, thread); });
+        [&](int64_t task, int thread) { compute_block(workspace, task, thread, lines); });
   }
 
  private:
+  struct Patterns {
+    LinePattern x, y, w;
+  };
+
   // [tap][channel][panel's columns]
   float* packed_weights(std::byte* workspace, WeightBlocks::Place place, int thread) const {
     if (packs_late_) return weights_.in(workspace, thread);
@@ -116,11 +79,13 @@ class Direct {
   }
 
   void pack_weights(std::byte* workspace, WeightBlocks::Place place, int thread) const {
-    weight_blocks_.pack(op_.w, place, packed_weights(workspace, place, thread), panels_.size,
-                        workspace, thread);
+    weight_blocks_.pack(
+        op_.w, place,
+        {packed_weights(workspace, place, thread), place.inputs.count * panels_.size, panels_.size},
+        workspace, thread);
   }
 
-  void compute_block(std::byte* workspace, int64_t task, int thread) const {
+  void compute_block(std::byte* workspace, int64_t task, int thread, const Patterns& lines) const {
     Digits digits(task);
     const Range cols = digits.take(patches_.blocks.cols);
     const Range rows = digits.take(patches_.blocks.rows);
@@ -129,38 +94,51 @@ class Direct {
     const int64_t group = digits.rest();
     float* patch = patch_.in(workspace, thread);
     float* sums = sums_.in(workspace, thread);
-    const int64_t stride = output_blocks_.size;
+    const int64_t stride = output_blocks_.size, panels = divide_up(outputs.count, panels_.size);
+    const int64_t block = task % (op_.y.shape[0] * patches_.blocks.count());
+    const Range channels = in_group(outputs, group, op_.outputs());
 
     for (int64_t index = 0; index < patches_.chunks.count(); ++index) {
       const Range chunk = patches_.chunks[index];
       patches_.pack(op_, sample, rows, cols, in_group(chunk, group, op_.inputs()), patch, tiles_);
       const int64_t line = patches_.width * chunk.count;
       const int64_t depth = op_.taps_w() * chunk.count;
-      int64_t windows[kBlockPixels];
+      int64_t windows[Patches::kBlockPixels];
       for (int64_t p = 0; p < rows.count; ++p)
         for (int64_t q = 0; q < cols.count; ++q)
           windows[p * cols.count + q] = p * op_.stride_h * line + q * op_.stride_w * chunk.count;
+      const bool is_last = chunk.end() == op_.inputs();
+      const Lines next_x = patches_.lines(op_, lines.x, is_last ? block + cpu_.threads : block,
+                                          group * op_.inputs() + (is_last ? 0 : chunk.end()));
+      const Lines next_y = lines.y.at(sample, rows.first, cols.first, channels.first)
+                               .part(index, patches_.chunks.count());
       for (int64_t first = 0; first < outputs.count; first += panels_.size) {
         const WeightBlocks::Place place{group, panels_[(outputs.first + first) / panels_.size],
                                         chunk};
         if (packs_late_) pack_weights(workspace, place, thread);
-        products_.multiply({.a = patch,
-                            .a_rows = windows,
-                            .b = packed_weights(workspace, place, thread),
-                            .b_step = panels_.size,
-                            .c = sums + first,
-                            .c_stride = stride,
-                            .rows = rows.count * cols.count,
-                            .cols = place.outputs.count,
-                            .depth = depth,
-                            .accumulate = index > 0,
-                            .segments = op_.taps_h(),
-                            .a_segment = line,
-                            .b_segment = depth * panels_.size});
+        const float* weights = packed_weights(workspace, place, thread);
+        const Lines next_w = place.outputs.end() < outputs.end()
+                                 ? lines.w.at(group, place.outputs.end(), 0, 0, chunk.first)
+                                 : lines.w.at(group, outputs.first, 0, 0, chunk.end());
+        products_.multiply(
+            {.a = patch,
+             .a_rows = windows,
+             .b = weights,
+             .b_step = panels_.size,
+             .c = sums + first,
+             .c_stride = stride,
+             .rows = rows.count * cols.count,
+             .cols = place.outputs.count,
+             .depth = depth,
+             .accumulate = index > 0,
+             .segments = op_.taps_h(),
+             .a_segment = line,
+             .b_segment = depth * panels_.size,
+             .later = packs_late_ ? next_w : next_x.part(first / panels_.size, panels),
+             .after_that = next_y.part(first / panels_.size, panels)});
       }
     }
 
-    const Range channels = in_group(outputs, group, op_.outputs());
     const float* biases = pack_biases(op_, sample, channels, biases_.in(workspace, thread), cpu_);
     for (int64_t p = rows.first; p < rows.end(); ++p, sums += cols.count * stride)
       tiles_.finish(
@@ -203,8 +181,12 @@ class DirectWeightGradient {
   size_t workspace_bytes() const { return layout_.bytes(); }
 
   void operator()(std::byte* workspace) const {
-    cpu_.parallel_for(slabs_.count() * tasks_a_slab(),
-                      [&](int64_t task, int thread) { compute_partial(workspace, task, thread); });
+    const LinePattern x_lines = patches_.pattern(op_);
+    const LinePattern dy_lines(
+        op_.y, {1, patches_.blocks.rows.size, patches_.blocks.cols.size, output_blocks_.size});
+    cpu_.parallel_for(slabs_.count() * tasks_a_slab(), [&](int64_t task, int thread) {
+      compute_partial(workspace, task, thread, x_lines, dy_lines);
+    });
     slabs_.add_up(workspace, cpu_);
   }
 
@@ -214,7 +196,8 @@ class DirectWeightGradient {
     return op_.groups() * output_blocks_.count() * patches_.chunks.count();
   }
 
-  void compute_partial(std::byte* workspace, int64_t task, int thread) const {
+  void compute_partial(std::byte* workspace, int64_t task, int thread, const LinePattern& x_lines,
+                       const LinePattern& dy_lines) const {
     const auto& products = simd_table<ProductKernels>(cpu_);
     const auto& tiles = simd_table<TileKernels>(cpu_);
     Digits digits(task);
@@ -240,6 +223,13 @@ class DirectWeightGradient {
         tiles.pack(Matrix::of(op_.y, sample, rows.first + p, cols.first,
                               in_group(outputs, group, op_.outputs()).first),
                    dy + p * cols.count * dy_stride_, dy_stride_, cols.count, outputs.count);
+      Digits next(block + 1);
+      const int64_t next_col = next.take(patches_.blocks.cols).first,
+                    next_row = next.take(patches_.blocks.rows).first;
+      const Lines next_x =
+          patches_.lines(op_, x_lines, block + 1, group * op_.inputs() + chunk.first);
+      const Lines next_dy =
+          dy_lines.at(next.rest(), next_row, next_col, group * op_.outputs() + outputs.first);
       for (int64_t r = 0; r < op_.taps_h(); ++r)
         products.multiply({.a = dy,
                            .a_row_stride = 1,
@@ -254,7 +244,9 @@ class DirectWeightGradient {
                            .accumulate = true,
                            .segments = rows.count,
                            .a_segment = cols.count * dy_stride_,
-                           .b_segment = op_.stride_h * line});
+                           .b_segment = op_.stride_h * line,
+                           .later = next_x.part(r, op_.taps_h()),
+                           .after_that = next_dy.part(r, op_.taps_h())});
     }
 
     View block = View::dense(sums, DType::f32,
@@ -279,6 +271,7 @@ class DirectWeightGradient {
 }  // namespace
 
 Plan plan_direct(const Correlation& op, Cpu cpu) {
+  if (has_few_outputs(op)) return plan_few_outputs(op, cpu.for_work(op.multiply_adds()));
   return Plan::of(Direct(op, cpu.for_work(op.multiply_adds())));
 }
 

@@ -3,6 +3,7 @@
 
 #include "kernels/conv/correlation.hpp"
 #include "kernels/simd/matrix.hpp"
+#include "kernels/simd/scratch.hpp"
 
 namespace ht {
 

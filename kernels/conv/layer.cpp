@@ -37,11 +37,9 @@ ConvEngine choose_engine(const ht_conv2d_desc& desc, const View& w, int64_t heig
   if (stream.is_gpu()) return ConvEngine::direct;
   const bool fits = desc.groups == 1 && desc.stride_h == 1 && desc.stride_w == 1 &&
                     w.shape[1] == 3 && w.shape[2] == 3;
-  // With few channels the transforms cost more than they save. With very many, the transformed
-  // weights, four times the size, take longer to make than a small image takes to convolve.
-  const int64_t rows = whole_output_rows(desc, w, height);
-  const bool pays = std::min(inputs, outputs) >= 16 && rows >= kWinogradTile &&
-                    (inputs * outputs <= int64_t{512} * 512 || rows >= 32);
+  // With few channels the transforms cost more than they save.
+  const bool pays =
+      std::min(inputs, outputs) >= 16 && whole_output_rows(desc, w, height) >= kWinogradTile;
   return desc.algorithm == HT_CONV_AUTO && fits && pays ? ConvEngine::winograd : ConvEngine::direct;
 }
 

@@ -73,7 +73,7 @@ WeightBlocks::WeightBlocks(const View& w, int64_t outputs, int64_t inputs, Cpu c
   relay_ = layout.reserve(w.shape[kRows] * w.shape[kColumns] * channels, cpu.threads);
 }
 
-void WeightBlocks::pack(const View& w, Place place, float* to, int64_t width, std::byte* workspace,
+void WeightBlocks::pack(const View& w, Place place, Packed to, std::byte* workspace,
                         int thread) const {
   const auto& tiles = simd_table<TileKernels>(cpu_);
   View block = block_of(w, place);
@@ -83,8 +83,8 @@ void WeightBlocks::pack(const View& w, Place place, float* to, int64_t width, st
     block = relay.view;
   }
   for (int64_t r = 0; r < w.shape[kRows]; ++r)
-    for (int64_t s = 0; s < w.shape[kColumns]; ++s, to += place.inputs.count * width)
-      tiles.pack(tap_of(block, r, s).transposed(), to, width, place.inputs.count,
+    for (int64_t s = 0; s < w.shape[kColumns]; ++s, to.data += to.tap_stride)
+      tiles.pack(tap_of(block, r, s).transposed(), to.data, to.input_stride, place.inputs.count,
                  place.outputs.count);
 }
 

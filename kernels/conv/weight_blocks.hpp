@@ -16,9 +16,12 @@ class WeightBlocks {
     Range outputs, inputs;
   };
 
-  // Into [tap][input][`width` outputs].
-  void pack(const View& w, Place place, float* to, int64_t width, std::byte* workspace,
-            int thread) const;
+  struct Packed {
+    float* data;  // [tap][input][output]
+    int64_t tap_stride, input_stride;
+  };
+
+  void pack(const View& w, Place place, Packed to, std::byte* workspace, int thread) const;
   // `sums` is [outputs,R,S,inputs].
   void write(const View& sums, const View& w, Place place, std::byte* workspace, int thread) const;
 

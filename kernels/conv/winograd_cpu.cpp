@@ -1,68 +1,36 @@
 // 3x3 convolution by Winograd's F(4x4, 3x3): 36 multiplications for 16 outputs, in place of 144.
 //
-// Task     A run of tiles, few enough to stay in the second-level cache from the input transform,
-//          through 36 matrix products over channels, to the output transform.
+// Task     A run of tiles, from the input transform, through 36 matrix products over channels, to
+//          the output transform, for a group of the outputs.
+// Weights  Transformed, they are four times the size. Few are transformed once, at the start. Many
+//          would then come from memory for each run, so each task transforms them as it goes.
 // Order    Tiles are anchored to the whole output's rows, and channels are summed in fixed chunks,
-//          so an output's bits depend on neither its band nor its batch.
+//          so an output's bits depend on neither its band, its batch nor the choice above.
 #include "kernels/conv/engine_parts.hpp"
 #include "kernels/conv/weight_blocks.hpp"
-#include "kernels/conv/winograd_simd.hpp"
+#include "kernels/conv/winograd_tiles.hpp"
 #include "kernels/simd/product.hpp"
 
 namespace ht {
 namespace {
 
-constexpr int kTaps = 9;
+using namespace winograd;
 
 // The error of a long sum is magnified by the output transform, so chunks are short.
 constexpr int64_t kChunkChannels = 128;
+constexpr int64_t kBlockOutputs = 64;
+constexpr int kSide = 6;  // of a transformed tile
+// Tiles in a run: enough to repay a transform of the weights, or few enough to stay in the cache.
+constexpr int64_t kLateTiles = 96, kEarlyTiles = 48;
+constexpr int64_t kMostEarlyWeights = int64_t{256} * 256;  // a tap
 
-// An odd number of cache lines, so that the 36 points of a tile fall in different cache sets.
-int64_t point_stride(int64_t floats) { return (divide_up(floats, kMaxLanes) | 1) * kMaxLanes; }
-
-// The 4x4 output tiles of a batch, in reading order.
-class Tiling {
- public:
-  struct Place {
-    int64_t sample, h, w;
-  };
-
-  explicit Tiling(const Correlation& op)
-      : rows_above_(op.first_row % kWinogradTile),
-        down_(op.y.shape[1] == 0 ? 0 : divide_up(rows_above_ + op.y.shape[1], kWinogradTile)),
-        across_(divide_up(op.y.shape[2], kWinogradTile)),
-        count_(op.y.shape[0] * down_ * across_) {}
-
-  int64_t count() const { return count_; }
-
-  // Calls visit(index within the run, place).
-  template <class Visit>
-  void for_each(Range run, const Visit& visit) const {
-    Digits digits(run.first);
-    int64_t col = digits.take(across_);
-    int64_t row = digits.take(down_);
-    int64_t sample = digits.rest();
-    for (int64_t index = 0; index < run.count; ++index) {
-      visit(index, Place{sample, row * kWinogradTile - rows_above_, col * kWinogradTile});
-      if (++col < across_) continue;
-      col = 0;
-      if (++row < down_) continue;
-      row = 0;
-      ++sample;
-    }
-  }
-
- private:
-  int64_t rows_above_, down_, across_, count_;
-};
-
-ImageTile input_tile(const Correlation& op, Tiling::Place place, Range channels) {
-  return {Image::of(op.x, place.sample, channels.first), place.h - op.pad_top,
-          place.w - op.pad_left, channels.count};
-}
-
-ImageTile output_tile(const Correlation& op, Tiling::Place place, Range channels) {
-  return {Image::of(op.y, place.sample, channels.first), place.h, place.w, channels.count};
+// Enough tasks to keep the threads evenly busy. Each group transforms the inputs again.
+Blocks groups_for(int64_t blocks, int64_t runs, int threads) {
+  int64_t groups = 1;
+  while (groups < blocks && runs * groups < int64_t{6} * threads &&
+         (runs * groups % threads != 0 || (blocks % groups != 0 && blocks < 6 * groups)))
+    ++groups;
+  return Blocks::balanced(blocks, std::max<int64_t>(divide_up(blocks, groups), 1));
 }
 
 class Winograd {
@@ -73,93 +41,183 @@ class Winograd {
         products_(simd_table<ProductKernels>(cpu)),
         transforms_(simd_table<WinogradKernels>(cpu)),
         tiling_(op),
-        runs_(Blocks::balanced(tiling_.count(), op.inputs() * op.outputs() > 128 * 128 ? 48 : 24)),
-        panels_{op.outputs(), std::min(products_.panel, round_up(op.outputs(), products_.lanes))},
-        output_blocks_(Blocks::balanced(op.outputs(), 64, panels_.size)),
-        input_stride_(round_up(op.inputs(), kMaxLanes)),
-        weight_points_(point_stride(op.inputs() * panels_.size)),
-        input_points_(point_stride(runs_.size * input_stride_)),
-        sum_points_(point_stride(runs_.size * output_blocks_.size)) {
-    weights_ = layout_.reserve(kWinogradPoints * weight_points_, panels_.count());
+        is_late_(op.inputs() * op.outputs() > kMostEarlyWeights || tiling_.count() <= kLateTiles),
+        runs_(Blocks::balanced(tiling_.count(), is_late_ ? kLateTiles : kEarlyTiles)),
+        panel_(std::min(products_.panel, round_up(op.outputs(), products_.lanes))),
+        blocks_(Blocks::balanced(op.outputs(), kBlockOutputs, panel_)),
+        chunks_{op.inputs(), std::min(kChunkChannels, round_up(op.inputs(), kMaxLanes))},
+        groups_(groups_for(blocks_.count(), runs_.count(), cpu.threads)),
+        tap_stride_(point_stride(chunks_.size * blocks_.size)),
+        weight_points_(point_stride((is_late_ ? chunks_.size : op.inputs()) * blocks_.size)),
+        input_points_(point_stride(runs_.size * chunks_.size * chunks_.count())),
+        sum_points_(point_stride(runs_.size * blocks_.size)) {
+    weights_ = is_late_ ? layout_.reserve(kSide * weight_points_, cpu.threads)
+                        : layout_.reserve(kWinogradPoints * weight_points_, blocks_.count());
     inputs_ = layout_.reserve(kWinogradPoints * input_points_, cpu.threads);
     sums_ = layout_.reserve(kWinogradPoints * sum_points_, cpu.threads);
-    taps_ = layout_.reserve(kTaps * kMaxLanes * panels_.size, cpu.threads);
-    weight_blocks_ = {op.w, panels_.size, kMaxLanes, cpu, layout_};
-    biases_ = layout_.reserve(output_blocks_.size, cpu.threads);
+    taps_ = layout_.reserve(kTaps * tap_stride_, cpu.threads);
+    const bool runs_along_inputs = std::abs(op.w.strides[4]) < std::abs(op.w.strides[1]);
+    piece_outputs_ = runs_along_inputs ? products_.lanes : panel_;
+    piece_inputs_ = runs_along_inputs ? chunks_.size : kMaxLanes;
+    weight_blocks_ = {op.w, panel_, chunks_.size, cpu, layout_};
+    biases_ = layout_.reserve(blocks_.size, cpu.threads);
   }
 
   size_t workspace_bytes() const { return layout_.bytes(); }
 
   void operator()(std::byte* workspace) const {
-    const Blocks chunks{op_.inputs(), kMaxLanes};
-    cpu_.parallel_for(panels_.count() * chunks.count(), [&](int64_t task, int thread) {
+    if (!is_late_)
+      cpu_.parallel_for(blocks_.count() * chunks_.count(), [&](int64_t task, int thread) {
+        Digits digits(task);
+        const Range chunk = digits.take(chunks_), block = digits.take(blocks_);
+        pack_taps({workspace, thread}, block, chunk);
+        for (int row = 0; row < kSide; ++row)
+          transform_taps({workspace, thread}, block, chunk, row,
+                         early_weights(workspace, block, chunk, row * kSide));
+      });
+    const Patterns lines = make_patterns();
+    cpu_.parallel_for(runs_.count() * groups_.count(), [&](int64_t task, int thread) {
       Digits digits(task);
-      const Range chunk = digits.take(chunks);
-      transform_weights(workspace, digits.rest(), chunk, thread);
+      const Range group = digits.take(groups_);
+      compute({workspace, thread}, digits.take(runs_), group, lines);
     });
-    cpu_.parallel_for(runs_.count(),
-                      [&](int64_t run, int thread) { compute_run(workspace, runs_[run], thread); });
   }
 
  private:
-  // Into [panel][point][input][panel's columns].
-  void transform_weights(std::byte* workspace, int64_t index, Range chunk, int thread) const {
-    const Range panel = panels_[index];
-    float* taps = taps_.in(workspace, thread);
-    const int64_t floats = chunk.count * panels_.size;
-    if (panel.count < panels_.size) std::fill_n(taps, kTaps * floats, 0.F);
-    weight_blocks_.pack(op_.w, {0, panel, chunk}, taps, panels_.size, workspace, thread);
-    transforms_.from_weights(
-        taps, floats, {weights_.in(workspace, index) + chunk.first * panels_.size, weight_points_},
-        floats);
+  struct Patterns {
+    LinePattern w, x, y, residual;
+  };
+
+  Patterns make_patterns() const {
+    if (is_late_) return {{op_.w, {1, blocks_.size, 3, 3, chunks_.size}}};
+    const int64_t height = tiling_.height_of(runs_.size), width = tiling_.width_of(runs_.size);
+    return {{},
+            {op_.x, {1, height + 2, width + 2, op_.inputs()}},
+            {op_.y, {1, height, width, blocks_.size}},
+            {op_.residual, {1, height, width, blocks_.size}}};
   }
 
-  void compute_run(std::byte* workspace, Range run, int thread) const {
-    float* inputs = inputs_.in(workspace, thread);
-    tiling_.for_each(run, [&](int64_t tile, Tiling::Place place) {
-      transforms_.from_input(input_tile(op_, place, {0, op_.inputs()}),
-                             {inputs + tile * input_stride_, input_points_});
-    });
-    for (int64_t block = 0; block < output_blocks_.count(); ++block) {
-      multiply(workspace, run.count, output_blocks_[block], thread);
-      write_outputs(workspace, run, output_blocks_[block], thread);
+  // Each tap gets [panel][input][panel's columns]. Pieces are long in the way that memory runs.
+  void pack_taps(Scratch scratch, Range block, Range chunk) const {
+    if (block.count % panel_ != 0) std::fill_n(scratch[taps_], kTaps * tap_stride_, 0.F);
+    const Blocks outputs{block.count, piece_outputs_}, inputs{chunk.count, piece_inputs_};
+    for (int64_t piece = 0; piece < outputs.count() * inputs.count(); ++piece) {
+      Digits digits(piece);
+      const Range k = digits.take(outputs), c = digits.take(inputs);
+      const int64_t column = k.first % panel_;
+      float* to = scratch[taps_] + (k.first - column) * chunk.count + c.first * panel_ + column;
+      weight_blocks_.pack(op_.w,
+                          {0, {block.first + k.first, k.count}, {chunk.first + c.first, c.count}},
+                          {to, tap_stride_, panel_}, scratch.workspace, scratch.thread);
     }
   }
 
-  void multiply(std::byte* workspace, int64_t tiles, Range outputs, int thread) const {
-    const float* inputs = inputs_.in(workspace, thread);
-    float* sums = sums_.in(workspace, thread);
-    for (int point = 0; point < kWinogradPoints; ++point) {
-      for (int64_t k = 0, panel = outputs.first / panels_.size; k < outputs.count;
-           k += panels_.size, ++panel) {
-        const float* weights = weights_.in(workspace, panel) + point * weight_points_;
-        for (int64_t c = 0; c < op_.inputs(); c += kChunkChannels)
-          products_.multiply({.a = inputs + point * input_points_ + c,
-                              .a_row_stride = input_stride_,
-                              .b = weights + c * panels_.size,
-                              .b_step = panels_.size,
-                              .c = sums + point * sum_points_ + k,
-                              .c_stride = output_blocks_.size,
-                              .rows = tiles,
-                              .cols = std::min(panels_.size, outputs.count - k),
-                              .depth = std::min(kChunkChannels, op_.inputs() - c),
-                              .accumulate = c > 0});
+  void transform_taps(Scratch scratch, Range block, Range chunk, int row, float* to) const {
+    transforms_.from_weights(scratch[taps_], tap_stride_, row, {to, weight_points_},
+                             round_up(block.count, panel_) * chunk.count);
+  }
+
+  // They lie in the order in which a run reads them.
+  float* early_weights(std::byte* workspace, Range block, Range chunk, int point) const {
+    return weights_.in(workspace, block.first / blocks_.size) + point * weight_points_ +
+           chunk.first * blocks_.size;
+  }
+
+  // [tile][channel]
+  float* inputs(Scratch scratch, Range chunk, int point) const {
+    return scratch[inputs_] + point * input_points_ + chunk.first * runs_.size;
+  }
+
+  void compute(Scratch scratch, Range run, Range group, const Patterns& lines) const {
+    tiling_.for_each(run, [&](int64_t tile, Tiling::Place place) {
+      for (int64_t index = 0; index < chunks_.count(); ++index)
+        transforms_.from_input(
+            input_tile(op_, place, chunks_[index]),
+            {inputs(scratch, chunks_[index], 0) + tile * chunks_.size, input_points_});
+    });
+    for (int64_t block = group.first; block < group.end(); ++block) {
+      if (is_late_)
+        multiply_late(scratch, run, blocks_[block], lines.w);
+      else
+        multiply_early(scratch, run, block, lines);
+      write_outputs(scratch, run, blocks_[block]);
+    }
+  }
+
+  void multiply_late(Scratch scratch, Range run, Range block, const LinePattern& weights) const {
+    for (int64_t index = 0; index < chunks_.count(); ++index) {
+      const Range chunk = chunks_[index], next = chunks_[(index + 1) % chunks_.count()];
+      const Lines later =
+          weights.at(0, next.first > 0 ? block.first : block.end(), 0, 0, next.first);
+      pack_taps(scratch, block, chunk);
+      for (int point = 0; point < kWinogradPoints; ++point) {
+        if (point % kSide == 0)
+          transform_taps(scratch, block, chunk, point / kSide, scratch[weights_]);
+        multiply(scratch, run, block, chunk, point,
+                 {.b = scratch[weights_] + point % kSide * weight_points_,
+                  .next = point + 1 < kWinogradPoints ? inputs(scratch, chunk, point + 1)
+                                                      : inputs(scratch, next, 0),
+                  .next_floats = run.count * chunks_.size,
+                  .later = later.part(point, kWinogradPoints)});
       }
     }
   }
 
-  void write_outputs(std::byte* workspace, Range run, Range outputs, int thread) const {
-    float* sums = sums_.in(workspace, thread);
+  void multiply_early(Scratch scratch, Range run, int64_t index, const Patterns& lines) const {
+    const Range block = blocks_[index];
+    // This thread's next run, if all keep pace.
+    const Tiling::Place here = tiling_[run.first],
+                        next = tiling_[run.first + cpu_.threads * runs_.size];
+    const Lines later[] = {lines.x.at(next.sample, next.h - op_.pad_top, next.w - op_.pad_left)
+                               .part(index, blocks_.count()),
+                           lines.residual.at(here.sample, here.h, here.w, block.first),
+                           lines.y.at(here.sample, here.h, here.w, block.first)};
+    const int64_t steps_each = kWinogradPoints / std::ssize(later) * chunks_.count();
+    for (int point = 0, step = 0; point < kWinogradPoints; ++point) {
+      for (int64_t which = 0; which < chunks_.count(); ++which, ++step) {
+        const Range chunk = chunks_[which];
+        const float* weights = early_weights(scratch.workspace, block, chunk, point);
+        multiply(scratch, run, block, chunk, point,
+                 {.b = weights,
+                  .next = weights + chunk.count * blocks_.size,
+                  .next_floats = chunk.count * blocks_.size,
+                  .later = later[step / steps_each].part(step % steps_each, steps_each)});
+      }
+    }
+  }
+
+  // `given` has the weights, and what to fetch meanwhile.
+  void multiply(Scratch scratch, Range run, Range block, Range chunk, int point,
+                const Product& given) const {
+    const Blocks panels{block.count, panel_};
+    const int64_t count = panels.count(), share = given.next_floats / count;
+    for (int64_t index = 0; index < count; ++index)
+      products_.multiply({.a = inputs(scratch, chunk, point),
+                          .a_row_stride = chunks_.size,
+                          .b = given.b + panels[index].first * chunk.count,
+                          .b_step = panel_,
+                          .c = scratch[sums_] + point * sum_points_ + panels[index].first,
+                          .c_stride = blocks_.size,
+                          .rows = run.count,
+                          .cols = panels[index].count,
+                          .depth = chunk.count,
+                          .accumulate = chunk.first > 0,
+                          .next = given.next + index * share,
+                          .next_floats = share,
+                          .later = given.later.part(index, count)});
+  }
+
+  void write_outputs(Scratch scratch, Range run, Range outputs) const {
     int64_t sample = -1;
     const float* biases = nullptr;
     Image residual;
     tiling_.for_each(run, [&](int64_t tile, Tiling::Place place) {
       if (place.sample != sample) {
         sample = place.sample;
-        biases = pack_biases(op_, sample, outputs, biases_.in(workspace, thread), cpu_);
+        biases = pack_biases(op_, sample, outputs, scratch[biases_], cpu_);
         residual = Image::of(op_.residual, sample, outputs.first);
       }
-      transforms_.to_output({sums + tile * output_blocks_.size, sum_points_}, biases, residual,
+      transforms_.to_output({scratch[sums_] + tile * blocks_.size, sum_points_}, biases, residual,
                             output_tile(op_, place, outputs));
     });
   }
@@ -169,114 +227,20 @@ class Winograd {
   const ProductKernels& products_;
   const WinogradKernels& transforms_;
   Tiling tiling_;
-  Blocks runs_, panels_, output_blocks_;
-  int64_t input_stride_, weight_points_, input_points_, sum_points_;
+  bool is_late_;
+  Blocks runs_;
+  int64_t panel_;
+  Blocks blocks_, chunks_;  // of outputs, and of inputs
+  Blocks groups_;           // of blocks
+  int64_t tap_stride_, weight_points_, input_points_, sum_points_;
+  int64_t piece_outputs_, piece_inputs_;
   WorkspaceLayout layout_;
   WeightBlocks weight_blocks_;
   Slot<float> weights_, inputs_, sums_, taps_, biases_;
 };
 
-// At each point, sums[k, c] = sum over tiles of dy[tile, k] * x[tile, c]. A task keeps one block of
-// these over a slab of tiles, and transforms it back to 3x3 once.
-class WinogradWeightGradient {
- public:
-  WinogradWeightGradient(const Correlation& op, Cpu cpu)
-      : op_(op),
-        cpu_(cpu),
-        tiling_(op),
-        output_blocks_(Blocks::balanced(op.outputs(), 128, kMaxLanes)),
-        input_blocks_(Blocks::balanced(op.inputs(), 128, kMaxLanes)),
-        slabs_(op, tiling_.count(), int64_t{kWinogradTile} * kWinogradTile, tasks_a_slab(),
-               layout_),
-        x_points_(point_stride(kRunTiles * input_blocks_.size)),
-        dy_points_(point_stride(kRunTiles * output_blocks_.size)),
-        sum_points_(point_stride(output_blocks_.size * input_blocks_.size)) {
-    x_ = layout_.reserve(kWinogradPoints * x_points_, cpu.threads);
-    dy_ = layout_.reserve(kWinogradPoints * dy_points_, cpu.threads);
-    sums_ = layout_.reserve(kWinogradPoints * sum_points_, cpu.threads);
-    taps_ = layout_.reserve(kMaxLanes * kTaps * input_blocks_.size, cpu.threads);
-    weight_blocks_ = {op.w, kMaxLanes, input_blocks_.size, cpu, layout_};
-  }
-
-  size_t workspace_bytes() const { return layout_.bytes(); }
-
-  void operator()(std::byte* workspace) const {
-    cpu_.parallel_for(slabs_.count() * tasks_a_slab(),
-                      [&](int64_t task, int thread) { compute_partial(workspace, task, thread); });
-    slabs_.add_up(workspace, cpu_);
-  }
-
- private:
-  static constexpr int64_t kRunTiles = 64;
-
-  int64_t tasks_a_slab() const { return output_blocks_.count() * input_blocks_.count(); }
-
-  void compute_partial(std::byte* workspace, int64_t task, int thread) const {
-    const auto& products = simd_table<ProductKernels>(cpu_);
-    const auto& transforms = simd_table<WinogradKernels>(cpu_);
-    Digits digits(task);
-    const Range inputs = digits.take(input_blocks_);
-    const Range outputs = digits.take(output_blocks_);
-    const int64_t slab = digits.rest();
-    float* x = x_.in(workspace, thread);
-    float* dy = dy_.in(workspace, thread);
-    float* sums = sums_.in(workspace, thread);
-    const int64_t stride = input_blocks_.size;
-
-    const Range tiles = slabs_.pieces(slab);
-    const Blocks runs = Blocks::balanced(tiles.count, kRunTiles);
-    if (runs.count() == 0) std::fill_n(sums, kWinogradPoints * sum_points_, 0.F);
-    for (int64_t index = 0; index < runs.count(); ++index) {
-      const Range run{tiles.first + runs[index].first, runs[index].count};
-      tiling_.for_each(run, [&](int64_t tile, Tiling::Place place) {
-        transforms.from_input(input_tile(op_, place, inputs), {x + tile * stride, x_points_});
-        transforms.from_output_gradient(output_tile(op_, place, outputs),
-                                        {dy + tile * output_blocks_.size, dy_points_});
-      });
-      for (int point = 0; point < kWinogradPoints; ++point)
-        products.multiply({.a = dy + point * dy_points_,
-                           .a_row_stride = 1,
-                           .a_step = output_blocks_.size,
-                           .b = x + point * x_points_,
-                           .b_step = stride,
-                           .c = sums + point * sum_points_,
-                           .c_stride = stride,
-                           .rows = outputs.count,
-                           .cols = inputs.count,
-                           .depth = run.count,
-                           .accumulate = index > 0});
-    }
-
-    const View partial = slabs_.partial(workspace, slab);
-    float* taps = taps_.in(workspace, thread);
-    for (int64_t first = 0; first < outputs.count; first += kMaxLanes) {
-      const int64_t count = std::min(kMaxLanes, outputs.count - first);
-      for (int64_t k = 0; k < count; ++k)
-        transforms.to_weight_gradient({sums + (first + k) * stride, sum_points_},
-                                      taps + k * kTaps * stride, stride, inputs.count);
-      const View block = View::dense(taps, DType::f32, std::array<int64_t, 4>{count, 3, 3, stride});
-      weight_blocks_.write(block, partial, {0, {outputs.first + first, count}, inputs}, workspace,
-                           thread);
-    }
-  }
-
-  Correlation op_;
-  Cpu cpu_;
-  Tiling tiling_;
-  Blocks output_blocks_, input_blocks_;
-  WorkspaceLayout layout_;
-  WeightBlocks weight_blocks_;
-  Slabs slabs_;
-  int64_t x_points_, dy_points_, sum_points_;
-  Slot<float> x_, dy_, sums_, taps_;
-};
-
 }  // namespace
 
 Plan plan_winograd(const Correlation& op, Cpu cpu) { return Plan::of(Winograd(op, cpu)); }
-
-Plan plan_winograd_weight_gradient(const Correlation& op, Cpu cpu) {
-  return Plan::of(WinogradWeightGradient(op, cpu));
-}
 
 }  // namespace ht

@@ -173,10 +173,21 @@ template <class Pass>
   });
 }
 
-[[gnu::flatten]] void from_weights(const float* taps, int64_t tap_stride, Points to,
-                                   int64_t count) {
-  for (int64_t i = 0; i < count; i += kLanes)
-    transform<WeightPass>(reader(taps + i, tap_stride, 3), writer(to.data + i, to.stride, 6));
+// The compiler drops what only the other rows need.
+template <int kRow>
+[[gnu::flatten]] void row_from_weights(const float* taps, int64_t tap_stride, Points to,
+                                       int64_t count) {
+  for (int64_t at = 0; at < count; at += kLanes)
+    transform<WeightPass>(reader(taps + at, tap_stride, 3), [&](int i, int j, Vec value) {
+      if (i == kRow) store(to.data + j * to.stride + at, value);
+    });
+}
+
+void from_weights(const float* taps, int64_t tap_stride, int row, Points to, int64_t count) {
+  constexpr decltype(&row_from_weights<0>) kByRow[] = {row_from_weights<0>, row_from_weights<1>,
+                                                       row_from_weights<2>, row_from_weights<3>,
+                                                       row_from_weights<4>, row_from_weights<5>};
+  kByRow[row](taps, tap_stride, to, count);
 }
 
 [[gnu::flatten]] void to_weight_gradient(Points from, float* taps, int64_t tap_stride,

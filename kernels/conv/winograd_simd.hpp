@@ -28,7 +28,8 @@ struct WinogradKernels {
   // Adds the optional bias row, and the same tile of the optional residual image.
   void (*to_output)(Points from, const float* bias, const Image& residual, const ImageTile& y);
   // Tap i of the 3x3 kernel is at taps[i * tap_stride]. Both take `count` floats, in whole vectors.
-  void (*from_weights)(const float* taps, int64_t tap_stride, Points to, int64_t count);
+  // The first gives one row of 6 points.
+  void (*from_weights)(const float* taps, int64_t tap_stride, int row, Points to, int64_t count);
   void (*to_weight_gradient)(Points from, float* taps, int64_t tap_stride, int64_t count);
 };
 HT_DECLARE_SIMD_TABLE(WinogradKernels);

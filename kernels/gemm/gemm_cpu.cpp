@@ -30,6 +30,9 @@ Plan plan_on_cpu(const Gemm& gemm, Cpu cpu) {
   const auto bias_slot = layout.reserve(col_blocks.size, cpu.threads);
 
   const auto run = [=, &products, &tiles](std::byte* workspace) {
+    const LinePattern a_lines(gemm.a, {row_blocks.size, depth});
+    const LinePattern b_lines(gemm.b, {depth, products.panel});
+    const LinePattern c_lines(gemm.c, {row_blocks.size, col_blocks.size});
     cpu.parallel_for(row_blocks.count() * col_blocks.count(), [&](int64_t task, int thread) {
       Digits digits(task);
       const Range rows = digits.take(row_blocks);
@@ -48,6 +51,12 @@ Plan plan_on_cpu(const Gemm& gemm, Cpu cpu) {
           const Range panel = panels[index];
           tiles.pack(Matrix::of(gemm.b, inner.first, cols.first + panel.first), b, products.panel,
                      inner.count, panel.count);
+          const Lines next_b = panel.end() < cols.count
+                                   ? b_lines.at(inner.first, cols.first + panel.end())
+                               : inner.end() < slices.total ? b_lines.at(inner.end(), cols.first)
+                                                            : Lines{};
+          const Lines next_a_or_c = inner.end() < slices.total ? a_lines.at(rows.first, inner.end())
+                                                               : c_lines.at(rows.first, cols.first);
           products.multiply({.a = a,
                              .a_row_stride = a_stride,
                              .b = b,
@@ -57,7 +66,9 @@ Plan plan_on_cpu(const Gemm& gemm, Cpu cpu) {
                              .rows = rows.count,
                              .cols = panel.count,
                              .depth = inner.count,
-                             .accumulate = slice > 0});
+                             .accumulate = slice > 0,
+                             .later = next_b,
+                             .after_that = next_a_or_c.part(index, panels.count())});
         }
       }
 

@@ -20,6 +20,7 @@ Blocks row_blocks_of(const View& x) {
 
 // Calls sum(sample, block) for all of a sample's blocks, then merge(sample), then
 // write(sample, block). With enough samples one thread does all three, while the sample is cached.
+// The writing starts at the end, which was read last.
 template <class Sum, class Merge, class Write>
 void in_three_phases(Cpu cpu, int64_t samples, int64_t blocks, const Sum& sum, const Merge& merge,
                      const Write& write) {
@@ -27,14 +28,15 @@ void in_three_phases(Cpu cpu, int64_t samples, int64_t blocks, const Sum& sum, c
     cpu.parallel_for(samples, [&](int64_t sample, int) {
       for (int64_t block = 0; block < blocks; ++block) sum(sample, block);
       merge(sample);
-      for (int64_t block = 0; block < blocks; ++block) write(sample, block);
+      for (int64_t block = blocks; block-- > 0;) write(sample, block);
     });
     return;
   }
   cpu.parallel_for(samples * blocks, [&](int64_t task, int) { sum(task / blocks, task % blocks); });
   cpu.parallel_for(samples, [&](int64_t sample, int) { merge(sample); });
-  cpu.parallel_for(samples * blocks,
-                   [&](int64_t task, int) { write(task / blocks, task % blocks); });
+  cpu.parallel_for(samples * blocks, [&](int64_t task, int) {
+    write(samples - 1 - task / blocks, blocks - 1 - task % blocks);
+  });
 }
 
 // Pools parts of equal size, each given by its mean and its sum of squared distances.
@@ -62,7 +64,7 @@ class Pool {
 };
 
 void compute_row_stats(const GroupNormRowStats& op, int64_t sample, Range rows, Cpu cpu) {
-  constexpr int64_t kChunk = 256;
+  constexpr int64_t kChunk = 2048;
   const Blocks chunks{op.x.shape[3], kChunk};
   const int64_t pixels = op.x.shape[2];
   const int64_t group_size = op.x.shape[3] / op.row_stats.shape[2];

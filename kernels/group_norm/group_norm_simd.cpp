@@ -7,7 +7,7 @@ namespace ht {
 namespace {
 
 // Sums are taken over runs of this many pixels, which stay in the first-level cache.
-constexpr int64_t kRun = 32;
+constexpr int64_t kRun = 16;
 
 // Two passes over each run, and Chan's formula between runs: no sum of squares ever has the
 // square of the mean taken from it.
@@ -24,6 +24,7 @@ void moments(Matrix x, int64_t pixels, int64_t channels, float* first, float* of
       Vec mean = sum * (1 / count);
       Vec squares{};
       for (int64_t w = start; w < end; ++w) {
+        prefetch(x, w + kRun, c);
         const Vec distance = access.get(x, w, c) - origin - mean;
         squares = fma(distance, distance, squares);
       }
@@ -79,6 +80,8 @@ struct Channels {
       Vec sum{};
       Vec products{};
       for (int64_t w = start; w < end; ++w) {
+        prefetch(row.x, w + kRun, c);
+        prefetch(dy, w + kRun, c);
         const Vec normalised = channels.normalised(access.get(row.x, w, c));
         const Vec gradient = channels.gradient_before_activation(normalised, access.get(dy, w, c));
         sum += gradient;

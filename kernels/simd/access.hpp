@@ -49,6 +49,13 @@ struct AnyAccess {
   }
 };
 
+// For a loop that walks down the columns of some rows, which the processor cannot foresee: asks for
+// a vector of a later row.
+inline void prefetch(const Matrix& matrix, int64_t row, int64_t col) {
+  prefetch(reinterpret_cast<uintptr_t>(matrix.data) +
+           matrix.offset(row, col) * size_of(matrix.dtype));
+}
+
 template <class... Matrices>
 bool all_plain(const Matrices&... matrices) {
   return (matrices.is_plain() && ...);

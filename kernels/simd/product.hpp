@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/simd/dispatch.hpp"
+#include "kernels/simd/line_pattern.hpp"
 
 namespace ht {
 
@@ -27,6 +28,10 @@ struct Product {
   int64_t rows = 0, cols = 0, depth = 0;
   bool accumulate = false;
   int64_t segments = 1, a_segment = 0, b_segment = 0;
+  // What is needed next, and is fetched evenly over the product: an array, and parts of two blocks.
+  const float* next = nullptr;
+  int64_t next_floats = 0;
+  Lines later, after_that;
 };
 
 struct ProductKernels {

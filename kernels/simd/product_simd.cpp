@@ -2,6 +2,9 @@
 //          leave registers for one row of b and one broadcast element of a.
 // Tails    Rows are dealt evenly among tiles, so that no tile has too few sums to hide the
 //          latency of a multiply-add.
+// Memory   The caller's next operands are prefetched between the multiply-adds, so that packing
+// them
+//          need not wait for memory while the arithmetic stands still.
 #include <array>
 #include <utility>
 
@@ -19,9 +22,43 @@ constexpr int rows_for(int vectors) {
   return kIsa == Isa::portable ? 5 : 6;
 }
 
+// About 24 cycles, in which the lines below come no faster than the caches can bring them.
+constexpr int kStepsATurn = kIsa == Isa::avx512 ? 2 : 4;
+
+// Each turn asks for up to two lines of an array, and one of a block.
+struct Prefetcher {
+  static constexpr int kFraction = 16;
+  static constexpr int32_t kNoLine = 0;
+
+  uintptr_t next;
+  int64_t next_step;
+  Lines lines;
+  int64_t line, line_step;  // with a fraction
+
+  // With nothing to fetch, it asks for an operand that is there already.
+  Prefetcher(const Product& product, int64_t next_floats, Lines later, int64_t turns)
+      : next(reinterpret_cast<uintptr_t>(next_floats > 0 ? product.next : product.b)),
+        next_step(least((2 * next_floats + turns - 1) / turns, kLineBytes)),
+        lines(later.count > 0 ? later : Lines{reinterpret_cast<uintptr_t>(product.b), &kNoLine}),
+        line(0),
+        line_step(least((later.count << kFraction) / turns, 1 << kFraction)) {}
+
+  static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
+  void turn() {
+    prefetch(next);
+    prefetch(next + next_step);
+    next += 2 * next_step;
+    prefetch(lines.base + lines.offsets[line >> kFraction] * kLineBytes);
+    line += line_step;
+  }
+};
+
 // Does `tiles` tiles, one below the other, from `row` and `col`.
 template <int kRows, int kVectors>
-void multiply_tiles(const Product& product, int64_t row, int64_t col, int64_t tiles) {
+void multiply_tiles(const Product& product, int64_t row, int64_t col, int64_t tiles,
+                    Prefetcher& shared) {
+  Prefetcher ahead = shared;
   const int64_t a_step = product.a_step;
   const int64_t b_step = product.b_step;
   for (; tiles > 0; --tiles, row += kRows) {
@@ -38,8 +75,7 @@ void multiply_tiles(const Product& product, int64_t row, int64_t col, int64_t ti
     for (int64_t segment = 0; segment < product.segments; ++segment) {
       int64_t at = segment * product.a_segment;
       const float* b = product.b + segment * product.b_segment + col;
-#pragma GCC unroll 2
-      for (int64_t left = product.depth; left > 0; --left, at += a_step, b += b_step) {
+      const auto step = [&]() __attribute__((always_inline)) {
         Vec columns[kVectors];
 #pragma GCC unroll 4
         for (int j = 0; j < kVectors; ++j) columns[j] = load(b + j * kLanes);
@@ -49,7 +85,16 @@ void multiply_tiles(const Product& product, int64_t row, int64_t col, int64_t ti
 #pragma GCC unroll 4
           for (int j = 0; j < kVectors; ++j) sums[i][j] = fma(element, columns[j], sums[i][j]);
         }
+        at += a_step, b += b_step;
+      };
+      int64_t left = product.depth;
+      for (; left >= kStepsATurn; left -= kStepsATurn) {
+        ahead.turn();
+#pragma GCC unroll 4
+        for (int each = 0; each < kStepsATurn; ++each) step();
       }
+#pragma GCC unroll 1
+      for (; left > 0; --left) step();
     }
 
     const int64_t c_stride = product.c_stride;
@@ -62,9 +107,10 @@ void multiply_tiles(const Product& product, int64_t row, int64_t col, int64_t ti
         store(c + j * kLanes, accumulate ? load(c + j * kLanes) + sums[i][j] : sums[i][j]);
     }
   }
+  shared.next = ahead.next, shared.line = ahead.line;
 }
 
-using TileKernel = void (*)(const Product&, int64_t, int64_t, int64_t);
+using TileKernel = void (*)(const Product&, int64_t, int64_t, int64_t, Prefetcher&);
 
 // Entry (vectors - 1) * kMaxRows + rows - 1.
 template <int... kIndex>
@@ -76,19 +122,41 @@ constexpr auto make_tile_kernels(std::integer_sequence<int, kIndex...> /*indices
 constexpr auto kTileKernels =
     make_tile_kernels(std::make_integer_sequence<int, kMaxVectors * kMaxRows>{});
 
-void multiply(const Product& product) {
-  const auto rows = static_cast<uint32_t>(product.rows);
-  if (rows == 0) return;
-  for (int64_t col = 0; col < product.cols; col += int64_t{kMaxVectors} * kLanes) {
-    const int64_t vectors_left = (product.cols - col + kLanes - 1) / kLanes;
-    const int vectors = vectors_left < kMaxVectors ? static_cast<int>(vectors_left) : kMaxVectors;
+int vectors_from(const Product& product, int64_t col) {
+  const int64_t left = (product.cols - col + kLanes - 1) / kLanes;
+  return left < kMaxVectors ? static_cast<int>(left) : kMaxVectors;
+}
+
+void multiply_rows(const Product& product, int64_t first, uint32_t rows, int64_t next_floats,
+                   Lines later) {
+  constexpr int64_t kPanel = int64_t{kMaxVectors} * kLanes;
+  const auto tiles_for = [rows](int vectors) { return (rows - 1) / rows_for(vectors) + 1; };
+  // No later panel has more tiles than the first, so the lines cannot run out.
+  const int64_t turns = (product.cols + kPanel - 1) / kPanel * tiles_for(vectors_from(product, 0)) *
+                        product.segments * (product.depth / kStepsATurn);
+  Prefetcher ahead(product, next_floats, later, turns > 0 ? turns : 1);
+  for (int64_t col = 0; col < product.cols; col += kPanel) {
+    const int vectors = vectors_from(product, col);
     const TileKernel* by_rows = &kTileKernels[static_cast<size_t>(vectors - 1) * kMaxRows];
-    const uint32_t tiles = (rows - 1) / rows_for(vectors) + 1;
+    const uint32_t tiles = tiles_for(vectors);
     const int64_t height = rows / tiles;
     const int64_t taller = rows % tiles;
-    if (taller > 0) by_rows[height](product, 0, col, taller);
-    by_rows[height - 1](product, taller * (height + 1), col, tiles - taller);
+    if (taller > 0) by_rows[height](product, first, col, taller, ahead);
+    by_rows[height - 1](product, first + taller * (height + 1), col, tiles - taller, ahead);
   }
+}
+
+void multiply(const Product& product) {
+  constexpr int64_t kWholeTiles = 24;  // rows, of either height
+  if (product.rows == 0 || product.cols == 0) return;
+  const int64_t first_lines = product.later.count, lines = first_lines + product.after_that.count;
+  const int64_t parts = product.rows / kWholeTiles;
+  if (first_lines == 0 || first_lines == lines || parts < 2)
+    return multiply_rows(product, 0, product.rows, product.next_floats,
+                         first_lines > 0 ? product.later : product.after_that);
+  const int64_t upper = (1 + (parts - 1) * first_lines / lines) * kWholeTiles;
+  multiply_rows(product, 0, upper, 0, product.later);
+  multiply_rows(product, upper, product.rows - upper, product.next_floats, product.after_that);
 }
 
 }  // namespace

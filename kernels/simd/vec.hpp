@@ -43,6 +43,9 @@ using UnalignedVec = float __attribute__((vector_size(4 * kLanes), aligned(4)));
 inline Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
 inline void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
 
+// Into the second-level cache. The address need not be valid.
+inline void prefetch(uintptr_t address) { __builtin_prefetch(bits_as<const void*>(address), 0, 2); }
+
 #if defined(HT_SIMD_AVX512)
 
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }

@@ -12,6 +12,7 @@ constexpr ConvCase kCases[] = {
     {"single_pixel", {1, 1, 1, 32}, {8, 3, 3}, {1, 1, 1, 1}},
     {"rgb_input", {2, 16, 16, 3}, {64, 3, 3}, {1, 1, 1, 1}},
     {"rgb_output", {2, 9, 9, 128}, {3, 3, 3}, {1, 1, 1, 1}},
+    {"few_outputs_past_the_blocks", {1, 18, 35, 17}, {4, 2, 3}, {1, 0, 3, 2}},
     {"pointwise_past_the_channel_blocks", {1, 5, 5, 257}, {259, 1, 1}},
     {"direct_past_the_pixel_block", {1, 9, 65, 5}, {7, 3, 3}, {1, 1, 1, 1}},
     {"direct_past_the_chunk", {1, 6, 7, 65}, {97, 3, 3}, {1, 1, 1, 1}, {}, 1, HT_CONV_DIRECT},
@@ -41,6 +42,7 @@ constexpr ConvCase kCases[] = {
 constexpr ConvCase kEngineCases[] = {
     {"direct", {2, 41, 45, 3}, {5, 3, 3}, {1, 1, 1, 1}},
     {"direct_strided_groups", {3, 7, 8, 140}, {38, 3, 3}, {0, 1, 0, 1}, {2, 2}, 2},
+    {"few_outputs", {2, 17, 9, 70}, {3, 3, 3}, {1, 1, 1, 1}},
     {"depthwise", {2, 41, 45, 3}, {3, 3, 3}, {1, 1, 1, 1}, {}, 3},
     {"depthwise_strided", {3, 7, 8, 101}, {101, 3, 3}, {0, 1, 0, 1}, {2, 2}, 101},
     {"winograd", {3, 13, 14, 19}, {35, 3, 3}, {1, 1, 1, 1}},
@@ -82,9 +84,11 @@ TEST_P(Conv, TilesOfEitherWidthGiveTheSameBits) {
 }
 
 TEST_P(Conv, TilesOfDepthwise) {
-  for (const ConvCase& c : {ConvCase{"3x3", {1, 67, 3, 136}, {136, 3, 3}, {1, 1, 1, 1}, {}, 136},
-                            {"5x5", {2, 11, 19, 12}, {12, 5, 5}, {2, 1, 0, 3}, {}, 12},
-                            {"strided", {1, 7, 9, 12}, {12, 4, 3}, {1, 1, 1, 1}, {2, 1}, 12}})
+  for (const ConvCase& c :
+       {ConvCase{"3x3", {1, 67, 3, 136}, {136, 3, 3}, {1, 1, 1, 1}, {}, 136},
+        {"5x5_whole_vectors", {1, 3, 17, 520}, {520, 5, 5}, {2, 2, 2, 2}, {}, 520},
+        {"5x5", {2, 11, 19, 12}, {12, 5, 5}, {2, 1, 0, 3}, {}, 12},
+        {"strided", {1, 7, 9, 12}, {12, 4, 3}, {1, 1, 1, 1}, {2, 1}, 12}})
     for_each_float([&](ht_dtype dtype) { expect_matches_fp64(c, dtype); });
 }
 
@@ -132,6 +136,26 @@ TEST_P(Conv, WinogradKeepsTheToleranceOverLongSums) {
                             {"outputs_2560", {1, 8, 8, 16}, {2560, 3, 3}, {1, 1, 1, 1}},
                             {"many_pixels", {2, 128, 128, 16}, {16, 3, 3}, {1, 1, 1, 1}}})
     expect_matches_fp64(c, HT_FLOAT32);
+}
+
+// The tiles' count decides when weights are transformed, and how a weight gradient is cut up. The
+// direct engine, which is checked against fp64 above, is quick enough to be the reference.
+TEST_P(Conv, LargeWinogradLayersMatchTheDirectEngineAndEachSampleAlone) {
+  if (backend().is_gpu()) GTEST_SKIP() << "only the CPU has Winograd's engine";
+  for (const ConvCase& c : {ConvCase{"few_weights", {3, 22, 23, 140}, {70, 3, 3}, {1, 1, 1, 1}},
+                            {"many_weights", {3, 22, 23, 150}, {450, 3, 3}, {1, 1, 1, 1}},
+                            {"many_tiles", {2, 45, 50, 140}, {130, 3, 3}, {1, 1, 1, 1}}}) {
+    SCOPED_TRACE(c.name);
+    ConvInputs in = make_conv_inputs(c), direct = in;
+    direct.desc.algorithm = HT_CONV_DIRECT;
+    const Results batch = run_conv(in, stream);
+    expect_close(batch, run_conv(direct, stream));
+    for (Array* array : {&in.x, &in.sample_bias, &in.residual, &in.dy, &in.dx_residual})
+      *array = array->sliced(0, 1, 1);
+    const Results alone = run_conv(in, stream);
+    for (const char* name : {"y", "dx"})
+      EXPECT_TRUE(has_same_bits(alone.at(name), batch.at(name).sliced(0, 1, 1))) << name;
+  }
 }
 
 TEST_P(Conv, MatchesFp64ForRandomLayersLayoutsAndOptions) {
