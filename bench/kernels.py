@@ -72,7 +72,7 @@ def compare_on_cpu(build: Path, pattern: str) -> None:
     limits = json.loads(output_of([str(build / "bin" / "machine_limits")]))
     most_products, most_bytes = limits["multiply_adds"], limits["bytes"]
     print(
-        f"\nAt most {2 * most_products / 1e9:.0f} GFLOP/s; a copy moves {most_bytes / 1e9:.1f} GB/s."
+        f"\nAt most {2 * most_products / 1e9:.0f} GFLOP/s, and {most_bytes / 1e9:.1f} GB/s copied."
     )
     for mode, heading in rows.MODES.items():
         print_header(

@@ -28,7 +28,7 @@ template <class Vector>
     for (Vector& sum : sums) sum = sum * factor + factor;
   }
   double lanes = 0;
-  for (const Vector& sum : sums) lanes += sum[0] * static_cast<double>(sizeof sum / sizeof(float));
+  for (const Vector& sum : sums) lanes += sum[0] * static_cast<double>(sizeof sum) / sizeof(float);
   return lanes * kTurns;  // each sum has come to 1
 }
 

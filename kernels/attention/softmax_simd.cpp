@@ -51,7 +51,12 @@ Vec column_maximum(const float* column, int64_t rows, Vec start) {
   return max(max(chains[0], chains[1]), max(chains[2], chains[3]));
 }
 
-bool are_same(Vec a, Vec b) { return std::memcmp(&a, &b, sizeof a) == 0; }
+bool are_same(Vec a, Vec b) {
+  const Bits differences = bits_as<Bits>(a) ^ bits_as<Bits>(b);
+  uint32_t any = 0;
+  for (int lane = 0; lane < kLanes; ++lane) any |= differences[lane];
+  return any == 0;
+}
 
 void absorb(ScoreTile tile, RunningSoftmax running) {
   for (int64_t query = 0; query < tile.queries; query += kLanes) {

@@ -1,101 +1,18 @@
 #include "train/data/dataset.hpp"
 
-#include <algorithm>
-#include <atomic>
-#include <charconv>
-#include <cmath>
-#include <map>
-#include <set>
 #include <utility>
 
 #include "train/base/console.hpp"
-#include "train/data/workers.hpp"
+#include "train/data/labels.hpp"
+#include "train/data/whole_pictures.hpp"
 
 namespace train {
 namespace {
 
-constexpr int64_t kMostPictureMib = 512, kLargestLabel = 1 << 24;
 constexpr const char* kTrainingFolder = "train";
-
-// A spreadsheet may have written 3 as 3.0.
-std::optional<int64_t> as_number(const std::string& label) {
-  double number = 0;
-  const auto parsed = std::from_chars(label.data(), label.data() + label.size(), number);
-  const bool is_whole = parsed.ec == std::errc{} && parsed.ptr == label.data() + label.size() &&
-                        number == std::floor(number);
-  if (!is_whole || number < 0 || number >= kLargestLabel) return std::nullopt;
-  return static_cast<int64_t>(number);
-}
-
-// The first part of its path, if it lies in a folder of its own.
-std::optional<std::string> folder_of(const std::string& key) {
-  const size_t slash = key.find('/');
-  return slash == std::string::npos ? std::nullopt : std::optional(key.substr(0, slash));
-}
-
-// The length of the folders that hold all the classes' folders, as in a tar file of pets/.
-size_t shared_folders(const std::vector<Sample>& samples) {
-  const std::string& first = samples.front().key;
-  size_t length = 0;
-  for (size_t slash = first.find('/'); slash != std::string::npos;
-       slash = first.find('/', length)) {
-    const auto lies_deeper = [&](const Sample& each) {
-      return each.key.compare(0, slash + 1, first, 0, slash + 1) == 0 &&
-             each.key.find('/', slash + 1) != std::string::npos;
-    };
-    if (!std::ranges::all_of(samples, lies_deeper)) break;
-    length = slash + 1;
-  }
-  return length;
-}
-
-// Such as a backup that lies beside what was unpacked from it. A few may be meant.
-void warn_of_copies(const std::vector<Sample>& samples) {
-  std::map<std::pair<uint32_t, Size>, const Sample*> firsts;
-  std::string example;
-  for (const Sample& sample : samples)
-    if (const auto [first, is_new] = firsts.try_emplace({sample.crc32, sample.size}, &sample);
-        !is_new && example.empty())
-      example = concat(sample.name(), " of ", first->second->name());
-  if (const size_t copies = samples.size() - firsts.size();
-      copies > 3 && 10 * copies > samples.size())
-    say("warning: ", copies, " of the ", samples.size(), " pictures are copies, such as ", example);
-}
 
 void add_text(Checksum& checksum, const std::string& text) {
   checksum.add(std::as_bytes(std::span(text.c_str(), text.size() + 1)));
-}
-
-// Returns what is wrong with each, if anything.
-std::vector<std::string> check_each(std::vector<Sample>& samples) {
-  std::vector<std::string> all(samples.size());
-  std::atomic<size_t> next = 0;
-  const auto check_some = [&] {
-    for (size_t index = next++; index < samples.size(); index = next++) {
-      try {
-        const std::string bytes = samples[index].place.read(kMostPictureMib);
-        samples[index].size = check_picture(bytes);
-        Checksum checksum;
-        add_text(checksum, bytes);
-        samples[index].crc32 = checksum.crc32;
-      } catch (const Error& error) {
-        all[index] = concat(samples[index].name(), " ", error.what());
-      }
-    }
-  };
-  std::vector<std::future<void>> threads(workers_for(1));
-  for (auto& thread : threads) thread = std::async(std::launch::async, check_some);
-  std::optional<ProgressBar> bar;
-  for (auto& thread : threads) {
-    while (thread.wait_for(std::chrono::seconds(1)) != std::future_status::ready) {
-      if (!bar) bar.emplace("checking pictures", 0, std::ssize(samples), true);
-      if (const size_t begun = next; begun < samples.size())
-        bar->update(static_cast<int64_t>(begun));
-    }
-    thread.get();
-  }
-  if (bar) bar->update(std::ssize(samples));
-  return all;
 }
 
 }  // namespace
@@ -209,85 +126,29 @@ Dataset Dataset::of_idx(const fs::path& pictures, Labels labels) {
 Dataset Dataset::of_files(const fs::path& path, const Options& options, const Dataset* training) {
   Dataset dataset;
   dataset.source_ = path;
-  dataset.check_pictures(list_pictures(path, options.ignored), options);
+  dataset.samples_ = whole_pictures(list_pictures(path, options.ignored), options.skips_bad_files);
   if (dataset.samples_.empty())
     fail(path,
          " has no whole PNG, JPEG or WebP picture, and no file named like "
          "train-images-idx3-ubyte.gz");
+  Checksum checksum;
+  for (const Sample& sample : dataset.samples_) {
+    checksum.add(std::as_bytes(std::span(&sample.crc32, 1)));
+    add_text(checksum, sample.description.caption.value_or(""));
+  }
+  dataset.fingerprint_ = concat(dataset.size(), " pictures with crc32 ", checksum.crc32);
   dataset.add_labels(options.labels, training);
   return dataset;
 }
 
 void Dataset::add_labels(Labels wanted, const Dataset* training) {
-  number_labels(wanted, training);
+  if (wanted == Labels::unwanted || wanted == Labels::as_written) return;
+  Labelling found = number_labels(samples_, wanted == Labels::required,
+                                  training != nullptr ? &training->classes_ : nullptr);
+  labels_ = std::move(found.labels), classes_ = std::move(found.classes);
   Checksum checksum;
   checksum.add(std::as_bytes(std::span(labels_)));
   if (!labels_.empty()) fingerprint_ += concat(", and labels with ", checksum.crc32);
-}
-
-void Dataset::check_pictures(Listing listing, const Options& options) {
-  const std::vector<std::string> problems = check_each(listing.samples);
-  Checksum checksum;
-  for (size_t index = 0; index < problems.size(); ++index) {
-    if (!problems[index].empty()) {
-      listing.problems.push_back(problems[index]);
-      continue;
-    }
-    checksum.add(std::as_bytes(std::span(&listing.samples[index].crc32, 1)));
-    add_text(
-        checksum,
-        samples_.emplace_back(std::move(listing.samples[index])).description.caption.value_or(""));
-  }
-  fingerprint_ = concat(samples_.size(), " pictures with crc32 ", checksum.crc32);
-  for (const std::string& problem : listing.problems)
-    say(options.skips_bad_files ? "skipped: " : "bad: ", problem);
-  if (!listing.strangers.empty())
-    say("passed over ", listing.strangers.size(),
-        " files that are not named like pictures, such as ", listing.strangers.front());
-  warn_of_copies(samples_);
-  if (!options.skips_bad_files && !listing.problems.empty())
-    fail("the ", listing.problems.size(),
-         " above must be mended or removed; or set bad_files or --bad-files to skip");
-}
-
-void Dataset::number_labels(Labels wanted, const Dataset* training) {
-  if (wanted == Labels::unwanted || wanted == Labels::as_written) return;
-  const size_t shared = training == nullptr ? shared_folders(samples_) : 0;
-  const bool are_given = std::ranges::any_of(
-      samples_, [](const Sample& each) { return each.description.label.has_value(); });
-  std::vector<std::string> names;
-  for (const Sample& sample : samples_) {
-    const auto name = are_given ? sample.description.label : folder_of(sample.key.substr(shared));
-    if (name) {
-      names.push_back(*name);
-    } else if (are_given || wanted == Labels::required) {
-      fail(sample.name(), " has no label, but ",
-           are_given ? "others have; give it one"
-                     : "the model has num_class_embeds; put each class in a sub-folder, or remove "
-                       "num_class_embeds");
-    } else {
-      return;
-    }
-  }
-  const bool are_numbers = are_given && as_number(names.front());
-  for (size_t index = 0; are_given && index < names.size(); ++index)
-    if (as_number(names[index]).has_value() != are_numbers)
-      fail(samples_.front().name(), " has the label ", names.front(), " and ",
-           samples_[index].name(), " has ", names[index],
-           ", but labels must be all names, or all whole numbers from 0");
-  if (training != nullptr) {
-    classes_ = training->classes_;
-  } else if (!are_numbers) {
-    const std::set<std::string> distinct(names.begin(), names.end());
-    classes_.assign(distinct.begin(), distinct.end());
-  }
-  for (const std::string& name : names) {
-    const auto found = std::ranges::lower_bound(classes_, name);
-    const bool is_named = found != classes_.end() && *found == name;
-    if (!is_named && !(are_numbers && classes_.empty()))
-      fail(source_, " has the class ", name, ", which the training pictures lack");
-    labels_.push_back(is_named ? found - classes_.begin() : as_number(name).value());
-  }
 }
 
 std::optional<Shape> Dataset::fixed_shape() const {

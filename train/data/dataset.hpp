@@ -55,9 +55,7 @@ class Dataset {
   static Dataset of_files(const fs::path& path, const Options& options, const Dataset* training);
   void take_cached(bool held_out, const Options& options, const Dataset* training);
   void check_captions(bool warns) const;
-  void check_pictures(Listing listing, const Options& options);
   void add_labels(Labels wanted, const Dataset* training);
-  void number_labels(Labels wanted, const Dataset* training);
 
   fs::path source_;
   std::optional<IdxSet> idx_;

@@ -3,24 +3,16 @@
 #include <nlohmann/json.hpp>
 
 #include "train/base/console.hpp"
-#include "train/data/dataset.hpp"
-#include "train/data/workers.hpp"
 #include "train/files/png.hpp"
 #include "train/run/commands.hpp"
 #include "train/run/launcher.hpp"
-#include "train/vae/coder.hpp"
+#include "train/run/shard_encoder.hpp"
 
 namespace train {
 namespace {
 
-struct Entry {
-  const Dataset* dataset;
-  int64_t picture;
-  Size size;
-  bool is_flipped;
-  std::string name;
-};
-using Entries = std::span<const Entry>;
+using Entry = ShardEncoder::Entry;
+using Entries = ShardEncoder::Entries;
 
 void check_cache_folder(const fs::path& cache, const fs::path& data) {
   if (LatentCache::lies_in(cache)) return refuse_newer_index(cache / LatentCache::kFolder);
@@ -150,82 +142,17 @@ class Work {
       total += std::ssize(shards.emplace_back(
           Entries(missing_).subspan(first, std::min(each, missing_.size() - first))));
     if (shards.empty()) return true;
-    Coder encoder(vae_, device, {true, dtype_named(options_.dtype), options_.memory});
-    Workers workers(workers_for(device.ranks_on_this_host()));
+    ShardEncoder encoder(vae_, device, {true, dtype_named(options_.dtype), options_.memory});
     ProgressBar bar(device.ranks() > 1 ? "encoding rank 0's share" : "encoding", 0, total,
                     device.leads());
     int64_t done = 0;
-    for (const Entries shard : shards) {
-      SafetensorsWriter file = begin_shard(folder_, maker_, contents_of(shard, encoder));
-      auto ahead = start_loading(first_batch(shard), workers);
-      for (Entries rest = shard; !rest.empty();) {
-        const Entries batch = first_batch(rest);
-        rest = rest.subspan(batch.size());
-        auto loading = std::exchange(ahead, start_loading(first_batch(rest), workers));
-        if (stop_requested()) return false;
-        check(ht_group_check(device.group()));
-        file.write_next(encode(batch, loading, encoder).values);
-        bar.update(done += std::ssize(batch));
-      }
-      file.commit();
-    }
-    return true;
-  }
-
-  SafetensorsWriter::Contents contents_of(Entries shard, Coder& encoder) const {
-    const ht_vae_info& vae = vae_.info();
-    const bool has_posterior =
-        encoder.output_shape(shape_of(first_batch(shard)))[1] > vae.latent_channels;
-    SafetensorsWriter::Contents contents;
-    for (const Entry& entry : shard) {
-      const Shape shape{vae.latent_channels, entry.size.height / vae.scale,
-                        entry.size.width / vae.scale};
-      contents.emplace_back(StoredShards::name_of(entry.name, LatentCache::kMean), shape);
-      if (has_posterior)
-        contents.emplace_back(StoredShards::name_of(entry.name, LatentCache::kLogVariance), shape);
-    }
-    return contents;
-  }
-
-  // Enough pictures of one size to fill a GPU. A picture's bits do not depend on its batch.
-  static Entries first_batch(Entries entries) {
-    constexpr int64_t kEnoughPixels = 1 << 19;
-    size_t count = 0;
-    for (int64_t pixels = 0;
-         count < entries.size() && pixels < kEnoughPixels && entries[count].size == entries[0].size;
-         ++count)
-      pixels += entries[0].size.width * entries[0].size.height;
-    return entries.first(count);
-  }
-
-  Shape shape_of(Entries batch) const {
-    return {std::ssize(batch), vae_.info().input_channels, batch[0].size.height,
-            batch[0].size.width};
-  }
-
-  using Loading = std::vector<std::future<std::vector<float>>>;
-
-  Loading start_loading(Entries batch, Workers& workers) const {
-    Loading loading;
-    for (const Entry& entry : batch)
-      loading.push_back(workers.submit([&entry, channels = vae_.info().input_channels] {
-        return as_planes(fit_picture(entry.dataset->picture(entry.picture), entry.size, channels,
-                                     {.is_flipped = entry.is_flipped}),
-                         channels);
-      }));
-    return loading;
-  }
-
-  Batch encode(Entries batch, Loading& loading, Coder& encoder) const {
-    Batch pixels{shape_of(batch)};
-    for (auto& picture : loading)
-      std::ranges::copy(picture.get(), std::back_inserter(pixels.values));
-    try {
-      return encoder.run(pixels);
-    } catch (const Error& error) {
-      fail("could not encode ", batch[0].dataset->sample(batch[0].picture).name(),
-           batch.size() > 1 ? concat(" and ", batch.size() - 1, " more") : "", ": ", error.what());
-    }
+    const auto goes_on = [&](int64_t more) {
+      bar.update(done += more);
+      check(ht_group_check(device.group()));
+      return done == total || !stop_requested();
+    };
+    return std::ranges::all_of(
+        shards, [&](Entries shard) { return encoder.write(folder_, maker_, shard, goes_on); });
   }
 
   void finish() const {
