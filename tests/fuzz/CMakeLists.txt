@@ -24,6 +24,12 @@ function(add_fuzzer name)
 endfunction()
 
 add_fuzzer(safetensors train/files/safetensors.cpp)
+# Guided by the JSON library's coverage, it would spend its time on tables that do not parse. The
+# text target has that guidance.
+add_library(unguided_json OBJECT ${root}/train/files/json.cpp)
+target_compile_options(unguided_json PRIVATE -fno-sanitize=fuzzer-no-link)
+target_link_libraries(unguided_json PRIVATE files)
+target_link_libraries(safetensors PRIVATE unguided_json)
 add_fuzzer(idx train/data/idx.cpp)
 add_fuzzer(tar train/data/tar.cpp)
 add_fuzzer(text train/data/metadata.cpp train/data/exif.cpp)

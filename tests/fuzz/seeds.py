@@ -24,6 +24,7 @@ def safetensors():
         text = json.dumps(table, separators=",:").encode()
         yield struct.pack("<Q", len(text)) + text + data
         yield text + b"\0" + data
+        yield text + b"\0" + data[:-1]  # a mutation seldom takes only the end
 
 
 def idx():
