@@ -13,6 +13,7 @@ from pathlib import Path
 def safetensors():
     for tensors in (
         {},
+        {"a": ("F16", [1], b"\xff\x7b"), "b": ("BF16", [1], b"\x7f\x7f")},  # the largest finite
         {"a": ("F32", [2], struct.pack("<2f", 1, math.inf))},
         {"a": ("F16", [1, 2], b"\0\x3c\x01\xfc"), "b": ("BF16", [], b"\x80\x3f")},
         {"a": ("F32", [0, 3, 70000], b""), "b": ("F16", [1], b"\0\x7c")},
