@@ -58,3 +58,8 @@ def test_short_rows_under_a_vast_header_are_read_in_time(tmp_path):
     header = "file_name," + ",".join(f"c{n}" for n in range(100_000))
     fill(tmp_path, {"a.png": encoded(noise()), "metadata.csv": header + "\na.png" * 100_000})
     assert "both describe" in halotile("data", tmp_path, status=1, timeout=30)
+
+
+def test_a_vast_json_object_is_refused(work):
+    (path := work.folder / "config.json").write_text(json.dumps(dict.fromkeys(range(30_000), 0)))
+    assert "over 20000 entries" in work.refusal(model=path)

@@ -53,10 +53,17 @@ std::string dump(const Json& value, int indent) {
 
 Json parse_json(const std::string& text, const std::string& source) {
   std::vector<std::set<std::string>> keys(kMaxNesting + 2);
+  std::vector<int> entries(kMaxNesting + 2);
   const auto inspect = [&](int depth, Json::parse_event_t event, const Json& value) {
+    using Event = Json::parse_event_t;
+    constexpr int kMostEntries = 20'000;  // the parser's time grows with their square
     if (depth > kMaxNesting) refuse_nesting(source);
-    if (event == Json::parse_event_t::object_start) keys[depth + 1].clear();
-    if (event == Json::parse_event_t::key && !keys[depth].insert(value.get<std::string>()).second)
+    const bool opens = event == Event::object_start || event == Event::array_start;
+    if (opens) entries[depth + 1] = 0;
+    if ((opens || event == Event::value) && ++entries[depth] > kMostEntries)
+      fail(source, " has a list or an object of over ", kMostEntries, " entries, the limit");
+    if (event == Event::object_start) keys[depth + 1].clear();
+    if (event == Event::key && !keys[depth].insert(value.get<std::string>()).second)
       fail(source, ": ", value.get<std::string>(), " is given twice; keep one");
     return true;
   };

@@ -22,13 +22,13 @@ from halotile.torch.caching import store
 from halotile.torch.caching.stamps import stamp_of
 from halotile.torch.caching.store import MARK
 
-MOST_PROMPT_BYTES = 1 << 24
+MOST_PROMPT_BYTES, MOST_PROMPTS = 1 << 23, 20_000
 
 
 def read_prompts(path: Path) -> list[str]:
     """As the halotile program reads captions."""
     if path.stat().st_size > MOST_PROMPT_BYTES:
-        sys.exit(f"--prompts is {path}, which has over 16 MiB; is it the right file?")
+        sys.exit(f"--prompts is {path}, which has over 8 MiB; is it the right file?")
     content = path.read_bytes()
     try:
         text = content.decode(
@@ -123,6 +123,8 @@ def embed(arguments: argparse.Namespace) -> None:
         )
     given = [*arguments.prompt, *(read_prompts(arguments.prompts) if arguments.prompts else [])]
     prompts = list(dict.fromkeys([*given, *earlier.get("prompts", [])]))
+    if len(prompts) > MOST_PROMPTS:
+        sys.exit(f"that makes {len(prompts)} prompts, but a cache holds up to {MOST_PROMPTS}")
     if not captions and not prompts and not (cache / "latents").exists():
         sys.exit(
             f"CACHE is {cache}, which has no latents; run halotile precompute, or give --prompt"
