@@ -5,7 +5,7 @@
 namespace ht {
 
 LinePattern::LinePattern(const View& tensor, std::initializer_list<int64_t> shape) {
-  constexpr int64_t kFewestElements = 1 << 16, kMostLines = 1 << 15;
+  constexpr int64_t kFewestElements = 1 << 18, kMostLines = 1 << 15;
   if (!tensor || tensor.elements() < kFewestElements) return;
   start_ = reinterpret_cast<uintptr_t>(tensor.data);
   std::vector<std::pair<int64_t, int64_t>> steps;  // bytes, and how many
