@@ -28,29 +28,30 @@ constexpr int kStepsATurn = kIsa == Isa::avx512 ? 2 : 4;
 // Each turn asks for up to two lines of an array, and one of a block.
 struct Prefetcher {
   static constexpr int kFraction = 16;
-  static constexpr int32_t kNoLine = 0;
 
   uintptr_t next;
   int64_t next_step;
   Lines lines;
-  int64_t line, line_step;  // with a fraction
+  int64_t line = 0, line_step;  // with a fraction
 
-  // With nothing to fetch, it asks for an operand that is there already.
-  Prefetcher(const Product& product, int64_t next_floats, Lines later, int64_t turns)
-      : next(reinterpret_cast<uintptr_t>(next_floats > 0 ? product.next : product.b)),
-        next_step(least((2 * next_floats + turns - 1) / turns, kLineBytes)),
-        lines(later.count > 0 ? later : Lines{reinterpret_cast<uintptr_t>(product.b), &kNoLine}),
-        line(0),
+  Prefetcher(const float* array, int64_t floats, Lines later, int64_t turns)
+      : next(reinterpret_cast<uintptr_t>(array)),
+        next_step(least((2 * floats + turns - 1) / turns, kLineBytes)),
+        lines(later),
         line_step(least((later.count << kFraction) / turns, 1 << kFraction)) {}
 
   static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
   void turn() {
-    prefetch(next);
-    prefetch(next + next_step);
-    next += 2 * next_step;
-    prefetch(lines.base + lines.offsets[line >> kFraction] * kLineBytes);
-    line += line_step;
+    if (next_step != 0) {
+      prefetch(next);
+      prefetch(next + next_step);
+      next += 2 * next_step;
+    }
+    if (line_step != 0) {
+      prefetch(lines.base + lines.offsets[line >> kFraction] * kLineBytes);
+      line += line_step;
+    }
   }
 };
 
@@ -86,6 +87,9 @@ void multiply_tiles(const Product& product, int64_t row, int64_t col, int64_t ti
           for (int j = 0; j < kVectors; ++j) sums[i][j] = fma(element, columns[j], sums[i][j]);
         }
         at += a_step, b += b_step;
+        // Or the compiler gives each step its own index, mixes the steps, and runs out of
+        // registers.
+        asm volatile("" : "+r"(at), "+r"(b) : : "memory");
       };
       int64_t left = product.depth;
       for (; left >= kStepsATurn; left -= kStepsATurn) {
@@ -134,7 +138,7 @@ void multiply_rows(const Product& product, int64_t first, uint32_t rows, int64_t
   // No later panel has more tiles than the first, so the lines cannot run out.
   const int64_t turns = (product.cols + kPanel - 1) / kPanel * tiles_for(vectors_from(product, 0)) *
                         product.segments * (product.depth / kStepsATurn);
-  Prefetcher ahead(product, next_floats, later, turns > 0 ? turns : 1);
+  Prefetcher ahead(product.next, next_floats, later, turns > 0 ? turns : 1);
   for (int64_t col = 0; col < product.cols; col += kPanel) {
     const int vectors = vectors_from(product, col);
     const TileKernel* by_rows = &kTileKernels[static_cast<size_t>(vectors - 1) * kMaxRows];
