@@ -90,7 +90,7 @@ fuzz:
 bench: reference
 	@$(PACKAGES) bench
 	$(call compile,$(BUILD),-DHALOTILE_TESTS=ON -DHALOTILE_BENCHMARKS=ON,all gpusim_slow_programs)
-	$(VENV)/bin/python -m bench.compare --build $(BUILD) $(ARGS)
+	$(VENV)/bin/python -m bench.compare --build $(BUILD) --page docs/performance.md $(ARGS)
 
 gpu-kit: reference
 	@$(PACKAGES) bench

@@ -12,6 +12,7 @@ import torch
 from bench import (
     collectives,
     control,
+    estimate,
     evidence,
     kernels,
     patched,
@@ -22,7 +23,7 @@ from bench import (
     vae,
 )
 from bench.processes import KEEP_FREED_MEMORY, output_of, with_package
-from bench.tables import print_header, print_row
+from bench.tables import captured, print_header, print_row
 
 ROOT = Path(__file__).resolve().parent.parent
 PARTS = (
@@ -32,12 +33,16 @@ PARTS = (
     "patched",
     "kernels",
     "cliffs",
+    "growth",
     "collectives",
     "control",
     "sharding",
     "vae",
+    "vae-limits",
+    "vae-ranks",
     "simulator",
     "evidence",
+    "estimate",
     "gpu-step",
     "gpu-sd2",
     "gpu-patched",
@@ -48,30 +53,31 @@ PARTS = (
 
 
 def describe_machine() -> str:
-    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    known = dict(re.findall(r"^(.+?)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     return (
-        f"{processor[1] if processor else 'Unknown processor'}, "
+        f"{known.get('model name', 'Unknown processor')} "
+        f"(family {known.get('cpu family')}, model {known.get('model')}), "
         f"{len(os.sched_getaffinity(0))} cores, {gpu}; PyTorch {torch.__version__} with "
         f"{torch.get_num_threads()} threads and {torch.backends.cpu.get_cpu_capability()}."
     )
 
 
-def run_part(part: str, build: Path, rows: str, scratch: Path) -> None:
+def run_part(part: str, build: Path, rows: str, compiles: bool, scratch: Path) -> None:
     # Under the simulator, the GPU's parts are rehearsed with PyTorch on the CPU.
     peer_device = "cpu" if "GPUSIM_ARCH" in os.environ else "cuda"
     if part == "step":
-        steps.compare_on_cpu(build, scratch)
+        steps.compare_on_cpu(build, scratch, compiles)
     elif part == "sd2":
-        sd2.compare(build, scratch, "cpu")
+        sd2.compare(build, scratch, "cpu", compiles)
     elif part == "start-up":
         sd2.measure_start_up(build, scratch)
     elif part == "patched":
         patched.compare(build, "cpu")
     elif part == "kernels":
         kernels.compare_on_cpu(build, rows)
-    elif part == "cliffs":
-        print(output_of([sys.executable, "-m", "bench.cliffs"], with_package(build)), end="")
+    elif part in ("cliffs", "growth"):
+        print(output_of([sys.executable, "-m", f"bench.{part}"], with_package(build)), end="")
     elif part == "collectives":
         collectives.compare(build, scratch)
     elif part == "control":
@@ -79,7 +85,13 @@ def run_part(part: str, build: Path, rows: str, scratch: Path) -> None:
     elif part == "sharding":
         sharding.compare(build, scratch, "cpu")
     elif part == "vae":
-        vae.compare_on_cpu(build, rows)
+        vae.compare_on_cpu(build, rows, compiles)
+    elif part == "vae-limits":
+        vae.under_limits(build, rows)
+    elif part == "vae-ranks":
+        vae.over_ranks(build)
+    elif part == "estimate":
+        estimate.print_all(build, scratch)
     elif part == "simulator":
         print_header("Simulator, million multiply-adds/s", "Default", "With --exact")
         for row in simulator.rows(build):
@@ -89,7 +101,7 @@ def run_part(part: str, build: Path, rows: str, scratch: Path) -> None:
     elif peer_device == "cuda" and not torch.cuda.is_available():
         print(f"\n{part}: unmeasured, since PyTorch finds no GPU")
     elif part == "gpu-sd2":
-        sd2.compare(build, scratch, "cuda")
+        sd2.compare(build, scratch, "cuda", compiles=False)
     elif part == "gpu-patched":
         patched.compare(build, "cuda")
     elif part == "gpu-sharding":
@@ -109,11 +121,18 @@ def main() -> None:
     parser.add_argument("--build", type=Path, default=ROOT / "build")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rows", default="", help="a regular expression for the rows to run")
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--page", type=Path, help="whose tables to rewrite, if all their rows run")
     arguments = parser.parse_args()
-    print(describe_machine(), flush=True)
+    print(machine := describe_machine(), flush=True)
     for part in arguments.only:
-        with tempfile.TemporaryDirectory() as scratch:
-            run_part(part, arguments.build, arguments.rows, Path(scratch))
+        with tempfile.TemporaryDirectory() as scratch, captured(echo=True) as tables:
+            run_part(part, arguments.build, arguments.rows, not arguments.no_compile, Path(scratch))
+        if arguments.page and not arguments.rows and "|" in tables.getvalue():
+            from bench import report  # the kit's machine need not have what it draws with
+
+            source = "Computed, not measured." if part == "estimate" else machine
+            report.update(arguments.page, part, source, tables.getvalue())
 
 
 if __name__ == "__main__":

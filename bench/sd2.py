@@ -20,7 +20,7 @@ from diffusers import AutoencoderKL, UNet2DConditionModel
 from PIL import Image
 
 from bench.processes import KEEP_FREED_MEMORY, output_of, with_package
-from bench.tables import print_header, print_row
+from bench.tables import print_header, print_row, ratio
 
 RECIPE = Path(__file__).resolve().parent.parent / "examples" / "sd2.yaml"
 STEPS, WARM_UP_STEPS, TOKENS = 5, 2, 77
@@ -61,14 +61,20 @@ def embed_at_random(cache: Path, tokens: int, width: int) -> None:
     )
 
 
-def step_in_pytorch(batch: int, device: str, channels_last: bool, recomputes: bool) -> None:
+def step_in_pytorch(batch: int, device: str, ways: list[str]) -> None:
     """Prints a line a step, as metrics.jsonl has them."""
-    layout = torch.channels_last if channels_last else torch.contiguous_format
+    layout = torch.channels_last if "NHWC" in ways else torch.contiguous_format
     torch.backends.cudnn.benchmark = True
     unet = UNet2DConditionModel.from_config(yaml.safe_load(RECIPE.read_text())["model"])
     unet.to(device, memory_format=layout)
-    if recomputes:
+    if "checkpointing" in ways:
         unet.enable_gradient_checkpointing()
+    if "patch" in ways:
+        import halotile.torch as ht
+
+        ht.patch(unet)
+    if "compile" in ways:
+        unet.compile()
     optimizer = torch.optim.AdamW(unet.parameters(), 1e-6, fused=True)
     latents = torch.randn(batch, 4, 32, 32, device=device)
     text = torch.randn(batch, TOKENS, 1024, device=device)
@@ -113,7 +119,7 @@ def follow(command: list[Any], log: Path, variables: dict[str, str]) -> tuple[fl
     return rate, lines[-1]["memory_mib"]
 
 
-def compare(build: Path, scratch: Path, device: str) -> None:
+def compare(build: Path, scratch: Path, device: str, compiles: bool) -> None:
     batch, precision = (32, "bf16") if device == "cuda" else (4, "fp32")
     cache = make_cache(build, write_pictures(scratch / "pictures", 8, 256), 256, (TOKENS, 1024))
     log = scratch / "out" / "metrics.jsonl"
@@ -121,21 +127,23 @@ def compare(build: Path, scratch: Path, device: str) -> None:
     keys |= {"precision": precision, "ema_decay": 0, "save_every": 0, "sample_rows": 0}
     ours = [build / "bin/halotile", "train", RECIPE, *(f"{k}={v}" for k, v in keys.items())]
     theirs = [sys.executable, "-m", "bench.sd2", "pytorch", batch, device]
+    variables = with_package(build) | KEEP_FREED_MEMORY
     rows = {
         "halotile": follow(ours, log, {}),
         "halotile, checkpointing": follow([*ours, "gradient_checkpointing=true"], log, {}),
-        "PyTorch eager, NCHW": follow(theirs, log, {}),
-        "PyTorch eager, NHWC": follow([*theirs, "--channels-last"], log, {}),
-        "PyTorch eager, checkpointing": follow([*theirs, "--recompute"], log, {}),
+        "ht.patch, NHWC": follow([*theirs, "patch", "NHWC"], log, variables),
+        "PyTorch eager, NCHW": follow(theirs, log, variables),
+        "PyTorch eager, NHWC": follow([*theirs, "NHWC"], log, variables),
+        "PyTorch eager, checkpointing": follow([*theirs, "checkpointing"], log, variables),
     }
-    if device == "cpu":
-        rows["PyTorch eager, keeping freed memory"] = follow(theirs, log, KEEP_FREED_MEMORY)
+    if compiles:
+        rows["torch.compile"] = follow([*theirs, "compile"], log, variables)
     best = max(rate for name, (rate, _) in rows.items() if name.startswith("PyTorch"))
-    print_header(
-        f"SD 2 at 256 pixels, batch {batch}, {precision}", "Images/s", "Speed-up", "Peak MiB"
-    )
+    compiled = rows["torch.compile"][0] if compiles else None
+    title = f"SD 2 at 256 pixels, batch {batch}, {precision}"
+    print_header(title, "Images/s", "Speed-up", "Over torch.compile", "Peak MiB")
     for name, (rate, peak) in rows.items():
-        print_row(name, f"{rate:.3g}", f"{rate / best:.2f}x", f"{peak:.0f}")
+        print_row(name, f"{rate:.3g}", ratio(rate, best), ratio(rate, compiled), f"{peak:.0f}")
 
 
 def measure_start_up(build: Path, scratch: Path) -> None:
@@ -179,8 +187,7 @@ def main() -> None:
         embed.add_argument(name, type=kind)
     pytorch.add_argument("batch", type=int)
     pytorch.add_argument("device")
-    pytorch.add_argument("--channels-last", action="store_true")
-    pytorch.add_argument("--recompute", dest="recomputes", action="store_true")
+    pytorch.add_argument("ways", nargs="*", help="any of NHWC, checkpointing, patch and compile")
     options = vars(parser.parse_args())
     (embed_at_random if options.pop("command") == "embed" else step_in_pytorch)(**options)
 

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from bench.processes import output_of, peak_mib
-from bench.tables import print_header, print_row, spread
+from bench.tables import print_header, print_row, ratio, spread
 
 HERE = Path(__file__).resolve().parent
 DEMO = HERE.parent / "examples" / "fashion.yaml"
@@ -33,30 +33,35 @@ def their_command(config: Path, layout: str, *options: str) -> list[str]:
     return [sys.executable, "-m", "bench.torch_step", str(config), str(STEPS), layout, *options]
 
 
-def compare_on_cpu(build: Path, scratch: Path) -> None:
+def compare_on_cpu(build: Path, scratch: Path, compiles: bool) -> None:
     def demo_on(ranks: int) -> list[str]:
         return our_command(build, DEMO, scratch, "device=cpu", f"ranks={ranks}")
 
     ours: dict[int, list[float]] = {2: [], 1: []}
-    theirs: dict[str, list[float]] = {"NCHW": [], "NHWC": []}
+    peers = {f"PyTorch eager, {each}": their_command(DEMO, each) for each in ("NCHW", "NHWC")}
+    eager = [*peers]
+    if compiles:  # it picks its own layout
+        peers["torch.compile"] = their_command(DEMO, "NCHW", "--compile")
+    theirs: dict[str, list[float]] = {name: [] for name in peers}
     for _ in range(ROUNDS):  # in turn, so that a busy spell of the machine hits both sides
         for ranks, rates in ours.items():
             rates += our_rates(demo_on(ranks))
-        for layout, rates in theirs.items():
-            report = json.loads(output_of(their_command(DEMO, layout)))
+        for name, rates in theirs.items():
+            report = json.loads(output_of(peers[name]))
             rates += report["images_per_second"][WARM_UP_STEPS:]
 
-    best = max(map(statistics.median, theirs.values()))
-    print_header("Demo training step", "Images/s", "Speed-up", "Peak MiB")
+    def print_rates(name: str, rates: list[float], memory: str) -> None:
+        rate, best = statistics.median(rates), max(statistics.median(theirs[n]) for n in eager)
+        compiled = statistics.median(theirs["torch.compile"]) if compiles else None
+        print_row(name, spread(rates), ratio(rate, best), ratio(rate, compiled), memory)
+
+    print_header("Demo training step", "Images/s", "Speed-up", "Over torch.compile", "Peak MiB")
     for ranks, rates in ours.items():
         name = "halotile, 2 ranks (the demo)" if ranks == 2 else "halotile, 1 rank"
-        ratio = statistics.median(rates) / best
-        print_row(name, spread(rates), f"{ratio:.2f}x", f"{peak_mib(demo_on(ranks)):.0f}")
-    for layout, rates in theirs.items():
-        peak = peak_mib(their_command(DEMO, layout))
-        memory = f"{peak:.0f} ({peak - report['imported_mib']:.0f} beyond its imports)"
-        ratio = statistics.median(rates) / best
-        print_row(f"PyTorch eager, {layout}", spread(rates), f"{ratio:.2f}x", memory)
+        print_rates(name, rates, f"{peak_mib(demo_on(ranks)):.0f}")
+    for name, rates in theirs.items():
+        peak = peak_mib(peers[name])
+        print_rates(name, rates, f"{peak:.0f} ({peak - report['imported_mib']:.0f} beyond imports)")
 
 
 def write_noise(folder: Path, side: int, count: int = 512) -> None:

@@ -1,4 +1,4 @@
-"""A config's training step in eager PyTorch. Prints its rates and start-up memory as JSON."""
+"""A config's training step in PyTorch. Prints its rates and start-up memory as JSON."""
 
 import argparse
 import gzip
@@ -24,7 +24,11 @@ def read_idx(path: Path, header_bytes: int) -> torch.Tensor:
 
 
 def train(
-    config: dict[str, Any], steps: int, memory_format: torch.memory_format, device: str
+    config: dict[str, Any],
+    steps: int,
+    memory_format: torch.memory_format,
+    device: str,
+    compiles: bool,
 ) -> list[float]:
     data, batch, side = Path(config["data"]), config["batch"], config["model"]["sample_size"]
     pictures = read_idx(data / "train-images-idx3-ubyte.gz", 16).view(-1, 1, side, side)
@@ -33,6 +37,8 @@ def train(
     torch.backends.cudnn.benchmark = True
     precision = torch.autocast(device, torch.bfloat16, enabled=config.get("precision") == "bf16")
     unet = UNet2DModel(**config["model"]).to(device, memory_format=memory_format)
+    if compiles:
+        unet.compile()
     scheduler = DDPMScheduler(beta_schedule=config["beta_schedule"])
     optimizer = torch.optim.AdamW(
         unet.parameters(), 0.0, weight_decay=config["weight_decay"], fused=True
@@ -68,12 +74,15 @@ def main() -> None:
     parser.add_argument("steps", type=int)
     parser.add_argument("format", choices=FORMATS)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--compile", action="store_true")
     parser.add_argument("--data", help="in place of the config's")
     arguments = parser.parse_args()
     config = yaml.safe_load(arguments.config.read_text())
     config["data"] = arguments.data or config["data"]
     imported = resident_mib(os.getpid())
-    rates = train(config, arguments.steps, FORMATS[arguments.format], arguments.device)
+    rates = train(
+        config, arguments.steps, FORMATS[arguments.format], arguments.device, arguments.compile
+    )
     print(json.dumps({"images_per_second": rates, "imported_mib": imported}))
 
 

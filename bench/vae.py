@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from bench.processes import KEEP_FREED_MEMORY, with_package
-from bench.tables import print_header, print_row, spread
+from bench.tables import print_header, print_row, ratio, spread
 
 Figures = dict[str, Any]
 
 MIB = 2**20
 ON_CPU = {
+    "KL decode, 256 x 256": ("kl_vae", [1, 4, 32, 32]),
     "KL decode, 512 x 512": ("kl_vae", [1, 4, 64, 64]),
     "KL encode, 512 x 512": ("kl_vae", [1, 3, 512, 512]),
     "DC decode, 512 x 512": ("dc_ae", [1, 32, 16, 16]),
@@ -62,15 +63,21 @@ def median(figures: Figures) -> float:
     return float(statistics.median(figures["seconds"]))
 
 
-def beside_diffusers(build: Path, rows: dict[str, tuple[str, list[int]]], device: str) -> None:
-    print_header("Model", "halotile, s", "diffusers, s", "Its layout", "Speed-up")
+def beside_diffusers(
+    build: Path, rows: dict[str, tuple[str, list[int]]], device: str, compiles: bool
+) -> None:
+    print_header(
+        "Model", "halotile, s", "diffusers, s", "Its layout", "Speed-up", "Over torch.compile"
+    )
     for title, (name, shape) in rows.items():
         job: Figures = {"name": name, "shape": shape, "device": device, "runs": 3}
         ours = run(build, **job, tile={})
         theirs = {"NCHW": run(build, **job), "NHWC": run(build, **job, channels_last=True)}
         layout = min(theirs, key=lambda each: median(theirs[each]))
         times = (spread(each["seconds"]) for each in (ours, theirs[layout]))
-        print_row(title, *times, layout, f"{median(theirs[layout]) / median(ours):.2f}x")
+        compiled = median(run(build, **job, compiles=True)) if compiles else None
+        ratios = (ratio(each, median(ours)) for each in (median(theirs[layout]), compiled))
+        print_row(title, *times, layout, *ratios)
 
 
 def under_limits(build: Path, pattern: str) -> None:
@@ -109,6 +116,9 @@ def under_limits(build: Path, pattern: str) -> None:
 
 
 def over_ranks(build: Path) -> None:
+    if len(os.sched_getaffinity(0)) < 2:
+        print("\nvae-ranks: unmeasured, since it needs 2 cores")
+        return
     print_header("KL decode, 512 x 512, a core a rank", "Seconds", "Work a second")
     found = run(build, 2, name="kl_vae", shape=[1, 4, 64, 64], runs=9)
     ways = {
@@ -121,13 +131,10 @@ def over_ranks(build: Path) -> None:
         print_row(title, spread(found[way]), f"{gain:.2f}x")
 
 
-def compare_on_cpu(build: Path, pattern: str) -> None:
-    if rows := {title: row for title, row in ON_CPU.items() if re.search(pattern, title)}:
-        beside_diffusers(build, rows, "cpu")
-    under_limits(build, pattern)
-    if re.search(pattern, "ranks") and len(os.sched_getaffinity(0)) > 1:
-        over_ranks(build)
+def compare_on_cpu(build: Path, pattern: str, compiles: bool) -> None:
+    rows = {title: row for title, row in ON_CPU.items() if re.search(pattern, title)}
+    beside_diffusers(build, rows, "cpu", compiles)
 
 
 def compare_on_gpu(build: Path) -> None:
-    beside_diffusers(build, ON_GPU, "cuda")
+    beside_diffusers(build, ON_GPU, "cuda", compiles=False)

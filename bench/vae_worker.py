@@ -40,6 +40,7 @@ def measure(
     tile: dict[str, Any] | None = None,
     channels_last: bool = False,
     backward: bool = False,
+    compiles: bool = False,
     runs: int = 1,
 ) -> dict[str, Any]:
     """Without `tile` it is diffusers' own."""
@@ -59,6 +60,9 @@ def measure(
     if tile is not None:
         ht.tile(vae, **tile)
 
+    if compiles:
+        (vae.encoder if encodes else vae.decoder).compile(dynamic=False)
+
     def run(given: torch.Tensor) -> None:
         with torch.set_grad_enabled(backward):
             y = vae._encode(given) if encodes else vae.decode(given).sample
@@ -67,7 +71,11 @@ def measure(
             vae.zero_grad()
 
     # Loads the code that a first call would count as its memory.
-    run(x if device == "cuda" else x[..., : 32 if encodes else 2, : 32 if encodes else 2])
+    run(
+        x
+        if device == "cuda" or compiles
+        else x[..., : 32 if encodes else 2, : 32 if encodes else 2]
+    )
     forget_the_peak(group.device)
     before, seconds = memory_mark(group.device, "VmRSS"), []
     for _ in range(runs):

@@ -84,6 +84,11 @@ ht_status ht_shards_begin_gradients(ht_shards* shards, int32_t unit, ht_stream* 
   return on_shards(__func__, shards, stream, &ht::Shards::begin_gradients, unit);
 }
 
+ht_status ht_shards_overwrite_gradients(ht_shards* shards, int32_t unit, int32_t is_first,
+                                        ht_stream* stream) {
+  return on_shards(__func__, shards, stream, &ht::Shards::overwrite_gradients, unit, is_first != 0);
+}
+
 ht_status ht_shards_reduce_gradients(ht_shards* shards, int32_t unit, int32_t contributors,
                                      ht_stream* stream) {
   return on_shards(__func__, shards, stream, &ht::Shards::reduce_gradients, unit, contributors);

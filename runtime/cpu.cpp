@@ -12,14 +12,15 @@ namespace ht {
 namespace {
 
 constexpr int kMaxThreads = 1024;
-constexpr const char* kIsaNames[] = {nullptr, "portable", "avx2", "avx512"};
+constexpr const char* kIsaNames[] = {nullptr, "portable", "avx2", "avx512", "avx512bf16"};
 
 ht_cpu_isa best_isa() {
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return HT_ISA_PORTABLE;
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  return avx512 ? HT_ISA_AVX512 : HT_ISA_AVX2;
+  if (!avx512) return HT_ISA_AVX2;
+  return __builtin_cpu_supports("avx512bf16") ? HT_ISA_AVX512_BF16 : HT_ISA_AVX512;
 #else
   return HT_ISA_PORTABLE;
 #endif
@@ -28,9 +29,10 @@ ht_cpu_isa best_isa() {
 ht_cpu_isa default_isa() {
   const char* setting = std::getenv("HALOTILE_CPU_ISA");
   if (setting == nullptr || *setting == '\0') return best_isa();
-  for (ht_cpu_isa isa = HT_ISA_PORTABLE; isa <= HT_ISA_AVX512; ++isa)
+  for (ht_cpu_isa isa = HT_ISA_PORTABLE; isa <= HT_ISA_AVX512_BF16; ++isa)
     if (std::string_view(setting) == kIsaNames[isa]) return isa;
-  refuse("HALOTILE_CPU_ISA is '", setting, "', but must be portable, avx2 or avx512, or unset");
+  refuse("HALOTILE_CPU_ISA is '", setting,
+         "', but must be portable, avx2, avx512 or avx512bf16, or unset");
 }
 
 }  // namespace
@@ -38,7 +40,7 @@ ht_cpu_isa default_isa() {
 const char* name_of(Isa isa) { return kIsaNames[static_cast<int>(isa)]; }
 
 Isa resolve_isa(ht_cpu_isa isa) {
-  require_range("isa", isa, HT_ISA_BEST, HT_ISA_AVX512);
+  require_range("isa", isa, HT_ISA_BEST, HT_ISA_AVX512_BF16);
   if (isa == HT_ISA_BEST) isa = default_isa();
   if (isa > best_isa())
     fail(HT_UNSUPPORTED, "this processor lacks ", kIsaNames[isa], "; the best that it has is ",

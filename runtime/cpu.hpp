@@ -7,7 +7,12 @@
 
 namespace ht {
 
-enum class Isa : int32_t { portable = HT_ISA_PORTABLE, avx2 = HT_ISA_AVX2, avx512 = HT_ISA_AVX512 };
+enum class Isa : int32_t {
+  portable = HT_ISA_PORTABLE,
+  avx2 = HT_ISA_AVX2,
+  avx512 = HT_ISA_AVX512,
+  avx512_bf16 = HT_ISA_AVX512_BF16
+};
 
 // Each applies the default of ht_stream_desc, and refuses what the machine cannot do.
 Isa resolve_isa(ht_cpu_isa isa);

@@ -16,13 +16,35 @@ Partition in_floats(const Partition& bytes) {
 
 }  // namespace
 
-void Shards::begin_gradients(int index, Stream& stream) {
+Shards::Unit& Shards::unit_without_gradients(int index) {
   Unit& unit = checked_unit(index);
   if (unit.whole_gradients != nullptr)
     refuse("unit ", index, " already has whole gradients; reduce them first");
+  return unit;
+}
+
+void Shards::begin_gradients(int index, Stream& stream) {
+  Unit& unit = unit_without_gradients(index);
   if (agenda_) agenda_->make_room(stream);
   unit.whole_gradients = gradient_pool_.take(stream);
   stream.clear(unit.whole_gradients, layout_.units[index].bytes[kGradients].total());
+}
+
+void Shards::overwrite_gradients(int index, bool is_first, Stream& stream) {
+  if (agenda_ || is_lent())
+    refuse("these shards have an agenda or a lender; call ht_shards_begin_gradients");
+  Unit& unit = unit_without_gradients(index);
+  if (is_first && group_.size() == 1 && sum_bytes(index) > 0) {
+    stream.wait(last_reduction_);
+    unit.whole_gradients = unit.sums;
+    return;
+  }
+  // The gaps between parameters travel too, and nothing else writes them.
+  const size_t known = gradient_pool_.count();
+  unit.whole_gradients = gradient_pool_.take(stream);
+  if (gradient_pool_.count() > known)
+    stream.clear(unit.whole_gradients, layout_.largest(kGradients));
+  unit.replaces_sums = is_first;
 }
 
 Shards::Unit& Shards::unit_with_gradients(int index) {
@@ -37,6 +59,10 @@ void Shards::reduce_gradients(int index, int contributors, Stream& stream) {
   require_range("contributors", contributors, 1, group_.size());
   Unit& unit = unit_with_gradients(index);
   group_.check_usable(stream);
+  if (unit.whole_gradients == unit.sums && sum_bytes(index) > 0) {
+    unit.whole_gradients = nullptr;
+    return mark_used(index, {});
+  }
   std::vector<int> ranks(contributors);
   std::iota(ranks.begin(), ranks.end(), 0);
   if (group_.rank() < contributors)
@@ -62,16 +88,22 @@ void Shards::offer_gradients(int index, const uint8_t* used, Stream& stream) {
   agenda_->offer(std::move(offer), !gather_follows, stream);
 }
 
+void Shards::mark_used(int index, const std::vector<int64_t>& unused) {
+  const std::vector<int>& members = layout_.units[index].parameters;
+  units_[index].has_new_sums = true;
+  for (int64_t place = 0; place < std::ssize(members); ++place)
+    if (!layout_.parameters[members[place]].frozen)
+      is_used_[members[place]] |= std::ranges::binary_search(unused, place) ? 0 : 1;
+}
+
 void Shards::reduce(int index, const std::vector<int>& contributors,
                     const std::vector<int64_t>& unused, Stream& stream) {
   Unit& unit = units_[index];
   const ShardLayout::Unit& cuts = layout_.units[index];
   const int rank = group_.rank();
   if (unit.sums == nullptr) unit.sums = borrow(index, HT_SHARD_GRADIENT, sum_bytes(index));
-  unit.has_new_sums = true;
-  for (int64_t place = 0; place < std::ssize(cuts.parameters); ++place)
-    if (const int member = cuts.parameters[place]; !layout_.parameters[member].frozen)
-      is_used_[member] |= std::ranges::binary_search(unused, place) ? 0 : 1;
+  mark_used(index, unused);
+  const bool adds = !std::exchange(unit.replaces_sums, false);
 
   const bool contributes = std::ranges::binary_search(contributors, rank);
   const int64_t owned_offset =
@@ -84,11 +116,12 @@ void Shards::reduce(int index, const std::vector<int>& contributors,
   adder.wait(is_lone_gpu ? last_reduction_ : stream.record());
   last_reduction_ = group_.enqueue(
       adder,
-      Signature{concat("the reduction of unit ", index, " from ", contributors.size(), " ranks"),
+      Signature{concat(adds ? "the" : "the first", " reduction of unit ", index, " from ",
+                       contributors.size(), " ranks"),
                 digest()},
-      {split.own(rank)}, [split, contributors](Channel& channel) {
+      {split.own(rank)}, [split, contributors, adds](Channel& channel) {
         reduce_to_owners(channel, {&split, 1},
-                         {.kind = HT_SUM, .accumulates = true, .only = contributors});
+                         {.kind = HT_SUM, .accumulates = adds, .only = contributors});
       });
   if (!contributes) return;
   gradient_pool_.give_back(split.whole, last_reduction_);

@@ -30,6 +30,7 @@ class Shards : Agenda::Client {
 
   // In reducing.cpp.
   void begin_gradients(int unit, Stream& stream);
+  void overwrite_gradients(int unit, bool is_first, Stream& stream);
   void reduce_gradients(int unit, int contributors, Stream& stream);
   void offer_gradients(int unit, const uint8_t* used, Stream& stream);
   void finish_gradients(uint8_t* used, Stream& stream);
@@ -50,6 +51,7 @@ class Shards : Agenda::Client {
     Marker gathered, released;
 
     std::byte* whole_gradients = nullptr;
+    bool replaces_sums = false;  // at its next reduction
     std::deque<std::byte*> offered;
   };
 
@@ -61,6 +63,7 @@ class Shards : Agenda::Client {
 
   const ShardLayout::Parameter& checked_parameter(int parameter, ht_shard_array array) const;
   Unit& checked_unit(int unit);
+  Unit& unit_without_gradients(int unit);
   Unit& unit_with_gradients(int unit);
   int64_t sum_bytes(int unit) const;
   std::byte* borrow(int unit, ht_shard_array array, int64_t bytes) const;
@@ -68,6 +71,7 @@ class Shards : Agenda::Client {
   Marker fetch(int unit, Form form, std::byte* to, Stream& stream);
   std::byte* staging();
   void drop_values(int unit);
+  void mark_used(int unit, const std::vector<int64_t>& unused);
   void share_sums(Stream& stream);
   bool is_lent() const { return lender_.lend != nullptr; }
 

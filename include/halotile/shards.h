@@ -139,6 +139,13 @@ HT_API ht_status ht_shards_copy(ht_shards* shards, int32_t unit, ht_workspace me
 /* Gives the unit whole gradients, zeroed, for work on the stream to fill. */
 HT_API ht_status ht_shards_begin_gradients(ht_shards* shards, int32_t unit, ht_stream* stream);
 
+/* Takes the place of that for a caller that writes every element, and spares the zeroing. If
+ * is_first is not 0, on all ranks, the unit's next reduction replaces its local gradients and does
+ * not add to them, so the step needs no zero_gradients. A lone rank then writes straight into them.
+ * Not for shards with an agenda or a lender. */
+HT_API ht_status ht_shards_overwrite_gradients(ht_shards* shards, int32_t unit, int32_t is_first,
+                                               ht_stream* stream);
+
 /* Collective. Adds the whole gradients of ranks 0 to contributors - 1 to their owners'
  * shards, after the work queued on the stream so far. Those of other ranks are ignored. */
 HT_API ht_status ht_shards_reduce_gradients(ht_shards* shards, int32_t unit, int32_t contributors,

@@ -11,14 +11,22 @@ typedef struct ht_event ht_event;
 /* Instruction sets of the CPU kernels. Each is its own "kind of device": results
  * differ between them in the last bits. */
 typedef int32_t ht_cpu_isa;
-enum { HT_ISA_BEST = 0, HT_ISA_PORTABLE = 1, HT_ISA_AVX2 = 2, HT_ISA_AVX512 = 3 };
+enum {
+  HT_ISA_BEST = 0,
+  HT_ISA_PORTABLE = 1,
+  HT_ISA_AVX2 = 2,
+  HT_ISA_AVX512 = 3,
+  /* The same, but GEMM and direct convolution in bf16 take the dot-product instruction, to which a
+   * subnormal number is zero. */
+  HT_ISA_AVX512_BF16 = 4
+};
 
 typedef struct ht_stream_desc {
   uint32_t struct_size;
   ht_device device; /* default: the CPU */
   int32_t threads;  /* 1 to 1024; default: the processors that the caller may run on */
-  /* Default: $HALOTILE_CPU_ISA (portable, avx2 or avx512) if set, else the best that
-   * the processor has. One that it lacks is HT_UNSUPPORTED. */
+  /* Default: $HALOTILE_CPU_ISA (portable, avx2, avx512 or avx512bf16) if set, else the
+   * best that the processor has. One that it lacks is HT_UNSUPPORTED. */
   ht_cpu_isa isa;
   /* A test mode, on when not 0. Default: $HALOTILE_SHUFFLE_SEED if set. The work of all
    * such streams is held back until the host waits, then runs in a legal order drawn

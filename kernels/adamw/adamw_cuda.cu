@@ -2,6 +2,7 @@
 #include "kernels/adamw/adamw.hpp"
 #include "kernels/cuda/access.cuh"
 #include "kernels/cuda/many.cuh"
+#include "kernels/cuda/work.hpp"
 
 namespace ht::cuda {
 namespace {
@@ -90,6 +91,11 @@ void run(Launcher& on, const AdamW& op) {
             scalar(op.gradient_norm),
             scalar(op.average_decay),
             on.gpu().fault};
+  int64_t bytes = 0;
+  for (const AdamW::Tensors& t : op.tensors)
+    bytes += 2 * bytes_held({t.parameter, t.first_moment, t.second_moment, t.average}) +
+             bytes_held({t.gradient, t.copy});
+  const Work work(on, "optimizer", bytes);
   for (const AdamW::Tensors& t : op.tensors) {
     const int64_t elements = t.parameter.shape[0];
     if (elements > 0)

@@ -1,6 +1,7 @@
 // Stages attention's tensors, and picks its kernels: never by the batch or the number of queries.
 #include "kernels/attention/attention_sm90.hpp"
 #include "kernels/cuda/choice.hpp"
+#include "kernels/cuda/work.hpp"
 #include "kernels/sm90/tensor_map.hpp"
 
 namespace ht::cuda {
@@ -44,11 +45,22 @@ bool takes_hopper(Launcher& on, const Attention& op, const char* pass, const cha
                 describe) == Kernel::sm90;
 }
 
+// Backward has five products to forward's two.
+Work work_of(const Launcher& on, const char* kind, const Attention& op, bool is_backward) {
+  return {on,
+          kind,
+          bytes_held({op.q, op.k, op.v, op.out}) * (is_backward ? 2 : 1),
+          op.multiply_adds() * (is_backward ? 2.5 : 1),
+          {{"queries", op.queries()}, {"keys", op.keys()}, {"dim", widest_dim(op)}}};
+}
+
 void run(Launcher& on, const Attention& given) {
   Attention op = with_readable_inputs(on, given);
   op.out = writable(on, given.out);
-  if (takes_hopper(on, given, "attention_forward",
-                   op.keys() < 64 ? "the keys fill no tile" : nullptr))
+  const bool on_hopper = takes_hopper(on, given, "attention_forward",
+                                      op.keys() < 64 ? "the keys fill no tile" : nullptr);
+  const Work work = work_of(on, on_hopper ? "attention_sm90" : "attention_sm80", op, false);
+  if (on_hopper)
     is_wide(op) ? sm90::attend_wide(on, op) : sm90::attend(on, op);
   else
     head_fits(op) ? attend_resident(on, op) : attend_streamed(on, op);
@@ -67,7 +79,11 @@ void run(Launcher& on, const AttentionBackward& given) {
   AttentionBackward op{with_readable_inputs(on, given.forward), readable(on, given.dout),
                        writable(on, given.dq), writable(on, given.dk), writable(on, given.dv)};
   op.forward.out = readable(on, given.forward.out);
-  if (takes_hopper(on, given.forward, "attention_backward", backward_drawback(op.forward)))
+  const bool on_hopper =
+      takes_hopper(on, given.forward, "attention_backward", backward_drawback(op.forward));
+  const Work work = work_of(on, on_hopper ? "attention_backward_sm90" : "attention_backward_sm80",
+                            op.forward, true);
+  if (on_hopper)
     is_wide(op.forward) ? sm90::attend_wide_backward(on, op) : sm90::attend_backward(on, op);
   else if (head_fits(op.forward))
     attend_resident_backward(on, op, prepare_statistics(on, op));

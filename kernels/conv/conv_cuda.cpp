@@ -17,11 +17,24 @@ void require_narrow_extents(const Correlation& op) {
   narrow(std::abs(op.pad_left) + op.y.shape[2] * op.stride_w + op.taps_w(), "the padded width");
 }
 
+Work work_of(const Launcher& on, const char* kind, const Correlation& op, int channels,
+             int filters) {
+  const int64_t pixels = op.y.shape[0] * op.y.shape[1] * op.y.shape[2];
+  const int64_t weights = op.groups() * op.taps_h() * op.taps_w() *
+                          round_up(op.inputs(), channels) * round_up(op.outputs(), filters);
+  return {on,
+          kind,
+          bytes_held({op.x, op.w, op.y, op.residual}),
+          static_cast<double>(pixels) * static_cast<double>(weights),
+          {{"pixels", pixels}, {"channels", op.inputs()}, {"filters", op.outputs()}}};
+}
+
 void sum_weight_gradient(Launcher& on, const Correlation& op) {
   if (op.engine != ConvEngine::depthwise) return add_slabs(on, sum_slabs(on, op), op.w);
   Staged staged{op};
   staged.x = readable(on, by_groups(op.x, 1));
   staged.y = readable(on, by_groups(op.y, 1));
+  const Work work(on, "depthwise", bytes_held({op.x, op.y}));
   const auto sum = suits_depthwise_tiles(staged) ? sum_depthwise_tiles : sum_depthwise_slabs;
   add_slabs(on, sum(on, staged), channels_last(op.w));
 }
@@ -46,6 +59,8 @@ void correlate(Launcher& on, const Correlation& op) {
     *input = readable(on, by_groups(*input, groups));
   staged.w = readable(on, is_depthwise ? channels_last(op.w) : op.w, Need::dense);
   staged.y = writable(on, y);
+  const Work work = is_depthwise ? Work(on, "depthwise", bytes_held({op.x, op.y, op.residual}))
+                                 : work_of(on, "conv_sm80", staged, kChannelMultiple, 32);
   if (is_depthwise && suits_depthwise_tiles(staged))
     correlate_depthwise_tiles(on, staged);
   else if (is_depthwise)

@@ -3,6 +3,7 @@
 
 #include "kernels/conv/correlation.hpp"
 #include "kernels/cuda/staging.hpp"
+#include "kernels/cuda/work.hpp"
 
 namespace ht::cuda {
 
@@ -14,6 +15,10 @@ struct Staged : Correlation {
 
 // Kernels count rows, columns and pixels in 32 bits.
 void require_narrow_extents(const Correlation& op);
+
+// For a kernel whose tiles take channels and filters in these multiples.
+Work work_of(const Launcher& on, const char* kind, const Correlation& op, int channels,
+             int filters);
 
 // These two stage their tensors, and take any layer.
 void correlate(Launcher& on, const Correlation& op);

@@ -107,6 +107,10 @@ void launch(Launcher& on, const Correlation& op, int pad_front) {
     args.y[half] = map_output(op.y);
     args.residual[half] = map_output(op.residual);
   }
+  const char* kind = has_nine_taps(op) ? "conv_sm90"
+                     : stride > 1      ? "conv_strided_sm90"
+                                       : "conv_phase_sm90";
+  const Work work = work_of(on, kind, op, S::kChunk, S::kFilters);
   with_half(op.x.dtype, [&]<class T>(T) {
     const auto kernel = w.filters_contiguous ? conv_sm90<T, S, Taps, !S::kPixelsAreRows>
                                              : conv_sm90<T, S, Taps, false>;

@@ -50,11 +50,13 @@ template <class Body>
   for (int64_t first = 0; first < row.pixels; first += kStrip) {
     const int64_t count = row.pixels - first;
     int64_t c = 0;
-    const auto whole_vectors = [&](auto known) __attribute__((always_inline)) {
+    const auto whole_strip = [&](auto known) __attribute__((always_inline)) {
       for (; c + kLanes <= row.channels; c += kLanes) body(known, first, kStrip, c, PlainAccess{});
+      if (c < row.channels) body(known, first, kStrip, c, FirstAccess{lanes_left(c, row.channels)});
+      c = row.channels;
     };
-    if (plain && count >= kStrip && width == 3) whole_vectors(std::integral_constant<int, 3>{});
-    if (plain && count >= kStrip && width == 5) whole_vectors(std::integral_constant<int, 5>{});
+    if (plain && count >= kStrip && width == 3) whole_strip(std::integral_constant<int, 3>{});
+    if (plain && count >= kStrip && width == 5) whole_strip(std::integral_constant<int, 5>{});
     for_each_vector(plain, row.channels - c, [&](int64_t more, auto access) {
       body(std::integral_constant<int, 0>{}, first, count, c + more, access);
     });

@@ -30,6 +30,8 @@ class Direct {
         products_(simd_table<ProductKernels>(cpu)),
         tiles_(simd_table<TileKernels>(cpu)),
         patches_(op),
+        paired_(multiplies_pairs(cpu, op.x.dtype) && op.w.dtype == op.x.dtype &&
+                op.inputs() % 2 == 0),
         panels_{op.outputs(), std::min(products_.panel, round_up(op.outputs(), products_.lanes))},
         packs_late_(op.y.shape[0] * patches_.blocks.count() <= kMostBlocksThatPackLate),
         output_blocks_(Blocks::balanced(op.outputs(), packs_late_ ? 128 : 256, panels_.size)) {
@@ -79,10 +81,11 @@ class Direct {
   }
 
   void pack_weights(std::byte* workspace, WeightBlocks::Place place, int thread) const {
-    weight_blocks_.pack(
-        op_.w, place,
-        {packed_weights(workspace, place, thread), place.inputs.count * panels_.size, panels_.size},
-        workspace, thread);
+    float* packed = packed_weights(workspace, place, thread);
+    weight_blocks_.pack(op_.w, place, {packed, place.inputs.count * panels_.size, panels_.size},
+                        workspace, thread);
+    if (paired_)
+      products_.pair_rows(packed, panels_.size, op_.taps_h() * op_.taps_w() * place.inputs.count);
   }
 
   void compute_block(std::byte* workspace, int64_t task, int thread, const Patterns& lines) const {
@@ -101,12 +104,15 @@ class Direct {
     for (int64_t index = 0; index < patches_.chunks.count(); ++index) {
       const Range chunk = patches_.chunks[index];
       patches_.pack(op_, sample, rows, cols, in_group(chunk, group, op_.inputs()), patch, tiles_);
-      const int64_t line = patches_.width * chunk.count;
-      const int64_t depth = op_.taps_w() * chunk.count;
+      if (paired_)
+        products_.pair_columns(patch, 0, 1, patches_.height * patches_.width * chunk.count);
+      const int64_t pixel = paired_ ? chunk.count / 2 : chunk.count;  // in floats
+      const int64_t line = patches_.width * pixel;
+      const int64_t depth = op_.taps_w() * pixel;
       int64_t windows[Patches::kBlockPixels];
       for (int64_t p = 0; p < rows.count; ++p)
         for (int64_t q = 0; q < cols.count; ++q)
-          windows[p * cols.count + q] = p * op_.stride_h * line + q * op_.stride_w * chunk.count;
+          windows[p * cols.count + q] = p * op_.stride_h * line + q * op_.stride_w * pixel;
       const bool is_last = chunk.end() == op_.inputs();
       const Lines next_x = patches_.lines(op_, lines.x, is_last ? block + cpu_.threads : block,
                                           group * op_.inputs() + (is_last ? 0 : chunk.end()));
@@ -131,6 +137,7 @@ class Direct {
              .cols = place.outputs.count,
              .depth = depth,
              .accumulate = index > 0,
+             .paired = paired_,
              .segments = op_.taps_h(),
              .a_segment = line,
              .b_segment = depth * panels_.size,
@@ -151,6 +158,7 @@ class Direct {
   const ProductKernels& products_;
   const TileKernels& tiles_;
   Patches patches_;
+  bool paired_;
   Blocks panels_;
   bool packs_late_;
   Blocks output_blocks_;

@@ -99,15 +99,20 @@ View shape_after_prologue(const ht_conv2d_desc& desc, const View& x, const View&
   return large;
 }
 
+Plan plan_folded(const View& x, const Correlation& layer, int64_t offset, const Stream& stream) {
+  return Composition::plan(stream, [=](Composition& plan) {
+    Correlation op = folded(plan, layer, x);
+    op.pad_top += offset;
+    op.bias = layer.bias;
+    op.sample_bias = layer.sample_bias;
+    plan.then(plan_input_gradient(op, layer.y, layer.residual, plan.stream()));
+  });
+}
+
 Plan plan_with_prologue(const ht_conv2d_desc& desc, const View& x, const Correlation& layer,
                         const Stream& stream) {
+  if (folds(desc, layer)) return plan_folded(x, layer, 0, stream);
   return Composition::plan(stream, [=](Composition& plan) {
-    if (folds(desc, layer)) {
-      Correlation op = folded(plan, layer, x);
-      op.bias = layer.bias;
-      op.sample_bias = layer.sample_bias;
-      return plan.then(plan_input_gradient(op, layer.y, layer.residual, plan.stream()));
-    }
     Correlation op = layer;
     op.x = prepared(plan, desc, x, layer.x);
     plan.then(plan_on(plan.stream(), op));

@@ -20,4 +20,8 @@ Plan plan_gradients_with_prologue(const ht_conv2d_desc& desc, const View& x,
                                   const Correlation& layer, const ConvGradients& wanted,
                                   const Stream& stream);
 
+// The layer, from a band of the image before its upsampling. `offset` is the first row of the
+// layer's y, less twice that of x.
+Plan plan_folded(const View& x, const Correlation& layer, int64_t offset, const Stream& stream);
+
 }  // namespace ht

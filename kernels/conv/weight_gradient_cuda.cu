@@ -234,6 +234,9 @@ View sum_slabs(Launcher& on, const Correlation& given, bool alike_for_any_filter
   if (!is_w) sums = on.scratch(DType::f32, shape);
   args.slabs = reinterpret_cast<float*>(sums.data);
   args.slab_pixels = slabs.size;
+  const int64_t tile_side = Layout::kChunks * kVectorBytes / size_of(op.x.dtype);
+  const Work work(on, "conv_sm80", bytes_held({op.x, op.y, sums}),
+                  static_cast<double>(op.pixels()) * tiles * tile_side * tile_side);
   with_products(op.x.dtype, on.gpu(), [&]<class T>(T) {
     on.launch(conv_weight_gradient<T>, slabs.count() * tiles, kThreads, args,
               kStages * 2 * kTileBytes);
@@ -251,6 +254,7 @@ void add_slabs(Launcher& on, const View& slabs, const View& w, const View& first
                 static_cast<int>(slabs.shape[0]),
                 narrow(w.elements(), "the weight count")};
   for (int dim = 0; dim < 5; ++dim) args.sizes[dim] = w.shape[dim];
+  const Work work(on, "sums", bytes_held({slabs, w, first, second}));
   on.launch(conv_add_slabs, ceil_div(args.elements, 256), 256, args);
 }
 

@@ -189,6 +189,7 @@ void launch(Launcher& on, const Correlation& op, float4* parked) {
       static_cast<int>(op.outputs()),
       static_cast<int>(op.inputs()),
       channel_tiles};
+  const Work work = work_of(on, "conv_weight_gradient_sm90", op, kWidth, kWidth);
   with_half(op.x.dtype, [&]<class T>(T) {
     on.launch(columns == 3 ? conv_weight_gradient_sm90<T, 3> : conv_weight_gradient_sm90<T, 2>,
               persistent_blocks(on, schedule.items()), args.computing() + 32, args, kSharedBytes);

@@ -2,6 +2,7 @@
 // have been brought to as few dimensions as their strides allow.
 #include "kernels/cuda/access.cuh"
 #include "kernels/cuda/staging.hpp"
+#include "kernels/cuda/work.hpp"
 #include "kernels/elementwise/elementwise.hpp"
 
 namespace ht::cuda {
@@ -190,6 +191,20 @@ Elementwise part_of(Elementwise op, int dim, Range range) {
   return op;
 }
 
+Work work_of(const Launcher& on, const Elementwise& op) {
+  const auto takes_vectors = [](const View& view) {
+    return view.strides[kLast] == 0 || has_aligned_rows(view);
+  };
+  int64_t bytes = bytes_held(op.output);
+  for (const View& input : op.inputs) bytes += bytes_held(input);
+  const bool is_wide = takes_vectors(op.output) && std::ranges::all_of(op.inputs, takes_vectors);
+  return {on,
+          !is_wide                        ? "scattered"
+          : op.formula >= Formula::swiglu ? "glu"
+                                          : "elementwise",
+          bytes};
+}
+
 void run(Launcher& on, const Elementwise& given) {
   if (given.output.elements() == 0) return;
   Elementwise op = given;
@@ -201,6 +216,7 @@ void run(Launcher& on, const Elementwise& given) {
     run(on, part_of(op, dim, {0, half}));
     return run(on, part_of(op, dim, {half, shape[dim] - half}));
   }
+  const Work work = work_of(on, op);
   const auto is_wide = [](const View& view) { return view.dtype == DType::f32; };
   if (op.formula == Formula::copy && op.inputs[0].dtype == op.output.dtype)
     launch_copy(on, op);

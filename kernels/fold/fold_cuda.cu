@@ -1,5 +1,6 @@
 // One kernel for every dtype, so that a group can load it before any collective waits for a peer.
 #include "kernels/cuda/access.cuh"
+#include "kernels/cuda/work.hpp"
 #include "kernels/fold/fold.hpp"
 
 namespace ht::cuda {
@@ -45,6 +46,8 @@ __global__ void __launch_bounds__(kThreads) fold(const Fold op) {
 
 // With no elements it still launches, which loads it.
 void run(Launcher& on, const Fold& op) {
+  const Work work(on, "sums",
+                  op.elements * size_of(op.dtype) * (op.terms + (op.accumulates ? 2 : 1)));
   on.launch(fold, std::max<int64_t>(1, divide_up(op.elements, kThreads * kWidth)), kThreads, op);
 }
 

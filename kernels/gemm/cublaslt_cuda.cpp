@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "kernels/cuda/staging.hpp"
+#include "kernels/cuda/work.hpp"
 
 namespace ht::cuda {
 namespace {
@@ -160,6 +161,10 @@ void multiply_with_cublaslt(Launcher& on, const Gemm& op) {
       if (found == 0) require(CUBLAS_STATUS_NOT_SUPPORTED, "choose a kernel");
       return choice.algo;
     });
+    const int64_t depth = op.a.shape[1];
+    const Work work(on, "cublaslt", bytes_held({op.a, op.b, op.c, op.residual}),
+                    static_cast<double>(d.elements()) * static_cast<double>(depth),
+                    {{"rows", d.shape[0]}, {"columns", d.shape[1]}, {"depth", depth}});
     const float alpha = 1, beta = op.residual ? 1 : 0;
     require(LT(Matmul)(handle, desc.get(), &alpha, b.stored.data, first.get(), a.stored.data,
                        second.get(), &beta, addend.data, result.get(), d.data, result.get(),

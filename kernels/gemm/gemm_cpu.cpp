@@ -22,6 +22,7 @@ Plan plan_on_cpu(const Gemm& gemm, Cpu cpu) {
   const Blocks slices{gemm.a.shape[1], kSliceDepth};
   const int64_t depth = std::min(slices.total, kSliceDepth);
   const int64_t a_stride = round_up(depth, kMaxLanes);
+  const bool paired = multiplies_pairs(cpu, gemm.a.dtype);
 
   WorkspaceLayout layout;
   const auto a_slot = layout.reserve(row_blocks.size * a_stride, cpu.threads);
@@ -47,10 +48,12 @@ Plan plan_on_cpu(const Gemm& gemm, Cpu cpu) {
         const Range inner = slices[slice];
         tiles.pack(Matrix::of(gemm.a, rows.first, inner.first), a, a_stride, rows.count,
                    inner.count);
+        if (paired) products.pair_columns(a, a_stride, rows.count, inner.count);
         for (int64_t index = 0; index < panels.count(); ++index) {
           const Range panel = panels[index];
           tiles.pack(Matrix::of(gemm.b, inner.first, cols.first + panel.first), b, products.panel,
                      inner.count, panel.count);
+          if (paired) products.pair_rows(b, products.panel, inner.count);
           const Lines next_b = panel.end() < cols.count
                                    ? b_lines.at(inner.first, cols.first + panel.end())
                                : inner.end() < slices.total ? b_lines.at(inner.end(), cols.first)
@@ -65,8 +68,9 @@ Plan plan_on_cpu(const Gemm& gemm, Cpu cpu) {
                              .c_stride = col_blocks.size,
                              .rows = rows.count,
                              .cols = panel.count,
-                             .depth = inner.count,
+                             .depth = paired ? divide_up(inner.count, 2) : inner.count,
                              .accumulate = slice > 0,
+                             .paired = paired,
                              .later = next_b,
                              .after_that = next_a_or_c.part(index, panels.count())});
         }

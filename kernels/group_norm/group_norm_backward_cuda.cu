@@ -1,6 +1,7 @@
 // GroupNorm backward. With dz = dy * activation'(z), each row gives its channels' sums of dz and of
 // dz * (x - mean). Their totals give dweight, dbias and each group's line, and then
 //   dx = dz * scale + offset + slope * (x - mean).
+#include "kernels/cuda/work.hpp"
 #include "kernels/group_norm/group_norm_cuda.cuh"
 
 namespace ht::cuda {
@@ -172,6 +173,10 @@ void run(Launcher& on, const GroupNormBackward& op) {
          std::min<int>(std::bit_ceil<unsigned>(ceil_div(shape.height, 8)), 64),
          static_cast<float>(
              1 / (static_cast<double>(op.whole_height) * shape.width * shape.group_width.value))};
+  const int64_t sum_bytes = samples * shape.height * shape.channels * sizeof(float2);
+  const Work work(on, "group_norm",
+                  (needs_sums ? bytes_held({x, op.dy}) + 2 * sum_bytes : 0) +
+                      (op.dx ? bytes_held({x, op.dy, op.dx_residual, op.dx}) : 0));
   spread_stats(on, op.norm, shape, a.constants);
   if (needs_sums) {
     with_access({x, op.dy}, [&]<class T>(T, auto aligned) {

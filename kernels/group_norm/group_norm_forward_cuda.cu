@@ -1,6 +1,7 @@
 // GroupNorm forward in three steps: each row's statistics, their merge, and apply.
 #include <optional>
 
+#include "kernels/cuda/work.hpp"
 #include "kernels/group_norm/group_norm_cuda.cuh"
 
 namespace ht::cuda {
@@ -79,6 +80,7 @@ __global__ void __launch_bounds__(kMostThreads) group_norm_rows(const RowArgs a)
 
 void run(Launcher& on, const GroupNormRowStats& op) {
   const Geometry shape(op.x, op.row_stats.shape[2]);
+  const Work work(on, "group_norm", bytes_held(op.x));
   with_access({op.x}, [&]<class T>(T, auto aligned) {
     on.launch(group_norm_rows<T, aligned()>, op.x.shape[0] * shape.height, shape.threads(),
               {shape, op.x, op.row_stats}, shape.sums_bytes() + shape.padded * sizeof(float));
@@ -141,6 +143,7 @@ __global__ void __launch_bounds__(1024) group_norm_merge(const MergeArgs a) {
 
 void merge(Launcher& on, const GroupNormMerge& op, std::optional<SpreadArgs> spread) {
   const int rows = narrow(op.row_stats.shape[1], "the row count"), groups = op.row_stats.shape[2];
+  const Work work(on, "group_norm", bytes_held(op.row_stats));
   on.launch(
       group_norm_merge, op.stats.shape[0] * groups, std::min(ceil_div(rows, 128) * 32, 1024),
       {op.row_stats, op.stats, rows, groups, static_cast<double>(op.row_elements), op.eps, spread});
@@ -181,6 +184,7 @@ void run(Launcher& on, const GroupNormForward& op) {
   const int64_t samples = norm.x.shape[0];
   const Geometry shape(norm.x, norm.desc.groups);
   const SpreadArgs spread{shape, norm, Constants::reserve(on, samples, shape)};
+  const Work work(on, "group_norm", bytes_held({norm.x, op.y}));
   if (op.stats_given) {
     spread_stats(on, norm, shape, spread.constants);
   } else {

@@ -9,6 +9,7 @@
 //          sums are added in order.
 #include "kernels/cuda/access.cuh"
 #include "kernels/cuda/staging.hpp"
+#include "kernels/cuda/work.hpp"
 #include "kernels/layer_norm/layer_norm.hpp"
 
 namespace ht::cuda {
@@ -419,6 +420,7 @@ Norm staged(Launcher& on, const LayerNorm& op, const Geometry& shape) {
 void run(Launcher& on, const LayerNorm& op) {
   const Geometry shape(op, 4, 1 << 20);
   const View sum = writable(on, op.sum), y = writable(on, op.y);
+  const Work work(on, "layer_norm", bytes_held({op.x, op.branch, sum, y, op.stats}));
   on.launch(shape.is_wide() ? layer_norm_forward<true> : layer_norm_forward<false>,
             op.samples() * shape.runs, shape.threads,
             {staged(on, op, shape), readable(on, op.shift), sum, y});
@@ -436,6 +438,9 @@ void run(Launcher& on, const LayerNormBackward& op) {
                                                                         kChannelSums, shape.padded})
                         : View{};
   if (sums && shape.is_wide()) on.clear(sums);
+  const Work work(on, "layer_norm",
+                  bytes_held({norm.x, norm.branch, norm.stats, op.dy, op.dsum, dx, dbranch}) +
+                      2 * bytes_held(sums));
   on.launch(shape.is_wide() ? layer_norm_backward<true> : layer_norm_backward<false>,
             norm.samples() * shape.runs, shape.threads,
             {staged(on, norm, shape), readable(on, op.dy), readable(on, op.dsum), dx, dbranch,

@@ -7,6 +7,7 @@
 // Order    Along the sequence, in slabs of a fixed length, which are added in order.
 #include "kernels/cuda/access.cuh"
 #include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/work.hpp"
 #include "kernels/linear_attention/linear_attention.hpp"
 
 namespace ht::cuda {
@@ -193,6 +194,8 @@ void launch(Launcher& on, const LinearAttention& op, const std::array<View, 4>& 
   const int dim = op.dim(), width = op.value_dim() + 1, pitch = std::max(dim, width) | 1,
             slabs = ceil_div(length, kSlabRows);
   float* by_slab = sum ? on.reserve<float>(op.heads() * slabs * dim * width) : nullptr;
+  const Work work(on, "linear_attention",
+                  bytes_held({tensors[0], tensors[1], tensors[2], tensors[3]}));
   on.launch(linear_attention<kPass>, op.heads() * slabs, kThreads,
             {tensors[0], tensors[1], tensors[2], tensors[3], state, by_slab, heads, length, dim,
              width, pitch, op.eps},

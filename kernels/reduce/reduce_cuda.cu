@@ -2,6 +2,7 @@
 #include "kernels/cuda/access.cuh"
 #include "kernels/cuda/many.cuh"
 #include "kernels/cuda/staging.hpp"
+#include "kernels/cuda/work.hpp"
 #include "kernels/reduce/reduce.hpp"
 
 namespace ht::cuda {
@@ -83,6 +84,7 @@ void run(Launcher& on, const ChannelSums& op) {
   const View by_slab = on.scratch(DType::f32, std::array<int64_t, 3>{samples, slabs, padded});
   const View by_sample = on.scratch(DType::f32, std::array<int64_t, 2>{samples, padded});
 
+  const Work work(on, "sums", bytes_held(x) + 2 * bytes_held(by_slab));
   SlabArgs args{x, reinterpret_cast<float*>(by_slab.data), pixels, padded};
   args.x.steps[1] = args.x.steps[2];
   args.x.steps[2] = size_of(x.dtype);
@@ -194,6 +196,9 @@ __global__ void __launch_bounds__(1024) take_root(const RootArgs a) {
 }
 
 void run(Launcher& on, const BlockSquares& op) {
+  int64_t count = 0;
+  for (const BlockSquares::Array& array : op.arrays) count += array.count;
+  const Work work(on, "optimizer", count * sizeof(float));
   SquaresArgs args{static_cast<int>(op.block)};
   for (const BlockSquares::Array& array : op.arrays) {
     if (array.count > 0) args.parts.add(array, divide_up(array.count, op.block));

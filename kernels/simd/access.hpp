@@ -1,8 +1,8 @@
 // Reading and writing vectors of a tensor of any float dtype and stride.
 //
 // An inner loop is written once, as a generic lambda over an "access". It is instantiated for whole
-// vectors of plain fp32, where an access is one instruction, and for everything else, where it is a
-// call. Both do the same arithmetic, so layout changes no bit.
+// vectors of plain fp32 and for their tails, where an access is one instruction, and for everything
+// else, where it is a call. All do the same arithmetic, so layout changes no bit.
 #pragma once
 
 #include "kernels/simd/matrix.hpp"
@@ -26,6 +26,24 @@ struct PlainAccess {
     return get(matrix, row * matrix.row_stride + col);
   }
   static void put(const Matrix& matrix, int64_t row, int64_t col, Vec value) {
+    put(matrix, row * matrix.row_stride + col, value);
+  }
+};
+
+// The first lanes of plain fp32.
+struct FirstAccess {
+  int count;
+
+  Vec get(const Matrix& matrix, int64_t offset) const {
+    return load_first(reinterpret_cast<const float*>(matrix.data) + offset, count);
+  }
+  void put(const Matrix& matrix, int64_t offset, Vec value) const {
+    store_first(reinterpret_cast<float*>(matrix.data) + offset, value, count);
+  }
+  Vec get(const Matrix& matrix, int64_t row, int64_t col) const {
+    return get(matrix, row * matrix.row_stride + col);
+  }
+  void put(const Matrix& matrix, int64_t row, int64_t col, Vec value) const {
     put(matrix, row * matrix.row_stride + col, value);
   }
 };
@@ -69,24 +87,29 @@ inline int lanes_left(int64_t col, int64_t cols) {
 template <class Body>
 [[gnu::always_inline]] inline void for_each_vector(bool plain, int64_t cols, const Body& body) {
   int64_t col = 0;
-  if (plain)
-    for (; col + kLanes <= cols; col += kLanes) body(col, PlainAccess{});
-  for (; col < cols; col += kLanes) body(col, AnyAccess{lanes_left(col, cols)});
+  if (!plain) {
+    for (; col < cols; col += kLanes) body(col, AnyAccess{lanes_left(col, cols)});
+    return;
+  }
+  for (; col + kLanes <= cols; col += kLanes) body(col, PlainAccess{});
+  if (col < cols) body(col, FirstAccess{lanes_left(col, cols)});
 }
 
-// Calls body(row, col, access) for each vector of a matrix. The tails come last, so that their
-// calls do not cost the main loop its registers.
+// Calls body(row, col, access) for each vector of a matrix.
 template <class Body>
 [[gnu::always_inline]] inline void for_each_vector(bool plain, int64_t rows, int64_t cols,
                                                    const Body& body) {
-  const int64_t whole = plain ? cols / kLanes * kLanes : 0;
-  if (whole > 0)
+  if (!plain) {  // apart, so that its calls do not cost the other loop its registers
     for (int64_t row = 0; row < rows; ++row)
-      for (int64_t col = 0; col < whole; col += kLanes) body(row, col, PlainAccess{});
-  if (whole < cols)
-    for (int64_t row = 0; row < rows; ++row)
-      for (int64_t col = whole; col < cols; col += kLanes)
+      for (int64_t col = 0; col < cols; col += kLanes)
         body(row, col, AnyAccess{lanes_left(col, cols)});
+    return;
+  }
+  const int64_t whole = cols / kLanes * kLanes;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t col = 0; col < whole; col += kLanes) body(row, col, PlainAccess{});
+    if (whole < cols) body(row, whole, FirstAccess{lanes_left(whole, cols)});
+  }
 }
 
 }  // namespace HT_SIMD_NAME

@@ -23,7 +23,7 @@ const Table& simd_table_for();
 template <class Table>
 const Table& simd_table([[maybe_unused]] const Cpu& cpu) {
 #if defined(__x86_64__)
-  if (cpu.isa == Isa::avx512) return simd_table_for<Table, Isa::avx512>();
+  if (cpu.isa >= Isa::avx512) return simd_table_for<Table, Isa::avx512>();
   if (cpu.isa == Isa::avx2) return simd_table_for<Table, Isa::avx2>();
 #endif
   return simd_table_for<Table, Isa::portable>();

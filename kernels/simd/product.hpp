@@ -3,6 +3,7 @@
 
 #include "kernels/simd/dispatch.hpp"
 #include "kernels/simd/line_pattern.hpp"
+#include "runtime/dtype.hpp"
 
 namespace ht {
 
@@ -27,6 +28,7 @@ struct Product {
   int64_t c_stride = 0;
   int64_t rows = 0, cols = 0, depth = 0;
   bool accumulate = false;
+  bool paired = false;  // each element of a and b holds two bf16 terms of the sum
   int64_t segments = 1, a_segment = 0, b_segment = 0;
   // What is needed next, and is fetched evenly over the product: an array, and parts of two blocks.
   const float* next = nullptr;
@@ -34,8 +36,16 @@ struct Product {
   Lines later, after_that;
 };
 
+inline bool multiplies_pairs(const Cpu& cpu, DType dtype) {
+  return cpu.isa == Isa::avx512_bf16 && dtype == DType::bf16;
+}
+
 struct ProductKernels {
   void (*multiply)(const Product&);
+  // These pair floats that hold bf16 values, in place and in whole vectors: neighbours in a row,
+  // for a; or in a column, for b. An odd last row gets a partner of zeros.
+  void (*pair_columns)(float* data, int64_t stride, int64_t rows, int64_t cols);
+  void (*pair_rows)(float* data, int64_t stride, int64_t rows);
   int64_t lanes;
   int64_t panel;  // the columns of one register tile: pack b this wide
 };

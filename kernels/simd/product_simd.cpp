@@ -3,8 +3,7 @@
 // Tails    Rows are dealt evenly among tiles, so that no tile has too few sums to hide the
 //          latency of a multiply-add.
 // Memory   The caller's next operands are prefetched between the multiply-adds, so that packing
-// them
-//          need not wait for memory while the arithmetic stands still.
+//          them need not wait for memory while the arithmetic stands still.
 #include <array>
 #include <utility>
 
@@ -55,8 +54,17 @@ struct Prefetcher {
   }
 };
 
+template <bool kPaired>
+Vec add_products(Vec a, Vec b, Vec sum) {
+#if defined(HT_SIMD_AVX512)
+  // As assembly, so that this one instruction needs no build of its own.
+  if constexpr (kPaired) asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#endif
+  return kPaired ? sum : fma(a, b, sum);
+}
+
 // Does `tiles` tiles, one below the other, from `row` and `col`.
-template <int kRows, int kVectors>
+template <int kRows, int kVectors, bool kPaired>
 void multiply_tiles(const Product& product, int64_t row, int64_t col, int64_t tiles,
                     Prefetcher& shared) {
   Prefetcher ahead = shared;
@@ -84,7 +92,8 @@ void multiply_tiles(const Product& product, int64_t row, int64_t col, int64_t ti
         for (int i = 0; i < kRows; ++i) {
           const Vec element = splat(a[i][at]);
 #pragma GCC unroll 4
-          for (int j = 0; j < kVectors; ++j) sums[i][j] = fma(element, columns[j], sums[i][j]);
+          for (int j = 0; j < kVectors; ++j)
+            sums[i][j] = add_products<kPaired>(element, columns[j], sums[i][j]);
         }
         at += a_step, b += b_step;
         // Or the compiler gives each step its own index, mixes the steps, and runs out of
@@ -117,14 +126,16 @@ void multiply_tiles(const Product& product, int64_t row, int64_t col, int64_t ti
 using TileKernel = void (*)(const Product&, int64_t, int64_t, int64_t, Prefetcher&);
 
 // Entry (vectors - 1) * kMaxRows + rows - 1.
-template <int... kIndex>
+template <bool kPaired, int... kIndex>
 constexpr auto make_tile_kernels(std::integer_sequence<int, kIndex...> /*indices*/) {
   return std::array<TileKernel, sizeof...(kIndex)>{
       multiply_tiles<std::min(kIndex % kMaxRows + 1, rows_for(kIndex / kMaxRows + 1)),
-                     kIndex / kMaxRows + 1>...};
+                     kIndex / kMaxRows + 1, kPaired>...};
 }
-constexpr auto kTileKernels =
-    make_tile_kernels(std::make_integer_sequence<int, kMaxVectors * kMaxRows>{});
+constexpr std::make_integer_sequence<int, kMaxVectors * kMaxRows> kTileShapes;
+// By whether they are paired, which only AVX-512 can be.
+constexpr std::array kTileKernels{make_tile_kernels<false>(kTileShapes),
+                                  make_tile_kernels<kIsa == Isa::avx512>(kTileShapes)};
 
 int vectors_from(const Product& product, int64_t col) {
   const int64_t left = (product.cols - col + kLanes - 1) / kLanes;
@@ -141,7 +152,8 @@ void multiply_rows(const Product& product, int64_t first, uint32_t rows, int64_t
   Prefetcher ahead(product.next, next_floats, later, turns > 0 ? turns : 1);
   for (int64_t col = 0; col < product.cols; col += kPanel) {
     const int vectors = vectors_from(product, col);
-    const TileKernel* by_rows = &kTileKernels[static_cast<size_t>(vectors - 1) * kMaxRows];
+    const TileKernel* by_rows =
+        &kTileKernels[product.paired ? 1 : 0][static_cast<size_t>(vectors - 1) * kMaxRows];
     const uint32_t tiles = tiles_for(vectors);
     const int64_t height = rows / tiles;
     const int64_t taller = rows % tiles;
@@ -163,11 +175,35 @@ void multiply(const Product& product) {
   multiply_rows(product, upper, product.rows - upper, product.next_floats, product.after_that);
 }
 
+void pair_columns(float* data, int64_t stride, int64_t rows, int64_t cols) {
+  using Neighbours = uint64_t __attribute__((vector_size(sizeof(Vec))));
+  using Pairs = uint32_t __attribute__((vector_size(sizeof(Vec) / 2)));
+  for (float* row = data; rows > 0; --rows, row += stride) {
+    for (int64_t col = 0; col < cols; col += kLanes) {
+      const auto both = bits_as<Neighbours>(load(row + col));
+      const Pairs pairs = __builtin_convertvector(both >> 16 | both >> 32, Pairs);
+      std::memcpy(row + col / 2, &pairs, sizeof pairs);
+    }
+  }
+}
+
+void pair_rows(float* data, int64_t stride, int64_t rows) {
+  for (int64_t row = 0; row < rows; row += 2) {
+    for (int64_t col = 0; col < stride; col += kLanes) {
+      const Vec first = load(data + row * stride + col);
+      const Vec second = row + 1 < rows ? load(data + (row + 1) * stride + col) : Vec{};
+      store(data + row / 2 * stride + col,
+            bits_as<Vec>(bits_as<Bits>(first) >> 16 | bits_as<Bits>(second)));
+    }
+  }
+}
+
 }  // namespace
 
 template <>
 const ProductKernels& simd_table_for<ProductKernels, kIsa>() {
-  static constexpr ProductKernels kTable{multiply, kLanes, int64_t{kMaxVectors} * kLanes};
+  static constexpr ProductKernels kTable{multiply, pair_columns, pair_rows, kLanes,
+                                         int64_t{kMaxVectors} * kLanes};
   return kTable;
 }
 

@@ -4,18 +4,6 @@
 namespace ht {
 namespace {
 
-// The first lanes of plain fp32.
-struct FirstAccess {
-  int count;
-
-  Vec get(const Matrix& matrix, int64_t row, int64_t col) const {
-    return load_first(reinterpret_cast<const float*>(matrix.data) + matrix.offset(row, col), count);
-  }
-  void put(const Matrix& matrix, int64_t row, int64_t col, Vec value) const {
-    store_first(reinterpret_cast<float*>(matrix.data) + matrix.offset(row, col), value, count);
-  }
-};
-
 // `from` is contiguous down its columns, and `to` along its rows.
 template <class Read, class Write>
 [[gnu::flatten]] void transpose_block(Matrix from, Matrix to, int rows, int cols, Read read,

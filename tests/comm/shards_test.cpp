@@ -86,6 +86,39 @@ TEST(Shards, AnyListIsTiledStartsAtZeroAndGathersAndReducesWhole) {
   }
 }
 
+// Two steps of two rounds, with no zeroing between them, in memory that starts as NaN.
+TEST(Shards, AFirstReductionReplacesTheSumsAndLaterOnesAdd) {
+  for (int job = 0; job < 9; ++job) {
+    run_ranks({1 + job % 3}, [&](Rank& rank) {
+      CountingAllocator allocator;
+      const Shards shards(rank, {{5, HT_FLOAT32, 0}, {9001, HT_BFLOAT16, 0}, {7, HT_FLOAT32, 1, 1}},
+                          {.strategy = kStrategies[job / 3], .allocator = allocator});
+      const auto add = [&](int is_first, float value, int contributors) {
+        for (const int unit : {1, 0}) {
+          check(ht_shards_overwrite_gradients(shards, unit, is_first, rank.stream));
+          for (int index = 0; unit == 0 && index < 2; ++index)
+            check(ht_fill(value, shards.whole(index, HT_SHARD_GRADIENT), rank.stream));
+          check(ht_shards_reduce_gradients(shards, unit, contributors, rank.stream));
+        }
+      };
+      for (const float step : {1.F, 10.F}) {
+        add(1, step, rank.size);
+        add(0, 4 * step, 1);
+        check(ht_shards_finish_gradients(shards, nullptr, rank.stream));
+        for (int index = 0; index < 2; ++index)
+          EXPECT_TRUE(is_all(read(shards.local(index, HT_SHARD_GRADIENT), rank.stream),
+                             step * static_cast<float>(rank.size + 4)));
+      }
+      check(ht_shards_overwrite_gradients(shards, 0, 1, rank.stream));
+      EXPECT_TRUE(
+          refused(ht_shards_overwrite_gradients(shards, 0, 1, rank.stream), {"reduce them"}));
+      const AgendaHandle agenda = make_agenda(rank);
+      const Shards voting(rank, plain_units(1), {.agenda = agenda.get()});
+      EXPECT_TRUE(refused(ht_shards_overwrite_gradients(voting, 0, 1, rank.stream), {"agenda"}));
+    });
+  }
+}
+
 TEST(Shards, AUnitLargerThanTheRingsAndInboxes) {
   run_ranks({2}, [](Rank& rank) {
     const Shards shards(rank, {{600'001, HT_FLOAT32}});

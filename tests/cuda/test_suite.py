@@ -49,7 +49,7 @@ HARMLESS = {
         ),
         (
             "bar.sync",
-            r"linear_attention_cuda.cu:161 .*PassE3E",
+            r"linear_attention_cuda.cu:162 .*PassE3E",
             "with no sums to make, a thread next overwrites only what it alone has just read",
         ),
     ],

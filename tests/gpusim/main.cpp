@@ -45,7 +45,7 @@ CLI::Validator decimal(bool has_unit = false) {
 int start(int argc, char** argv) {
   std::map<std::string, size_t> architectures;
   for (const auto& each : kArchitectures) architectures[each.name] = &each - kArchitectures;
-  std::string arch = "sm_90a", counters, coverage;
+  std::string arch = "sm_90a", counters, coverage, timeline;
   int gpus = 1, multiprocessors = 0;
   uint64_t seed = 0, memory = 0, blocks_over = 1024;
   uint64_t max_polls = 5000, max_instructions = 100'000'000;
@@ -78,6 +78,7 @@ int start(int argc, char** argv) {
              "Instructions with no warp's exit that make an endless loop");
   app.add_option("--counters", counters, "Write a line of JSON for each launch to this file");
   app.add_option("--coverage", coverage, "Write the PTX statements that ran to this file");
+  app.add_option("--timeline", timeline, "Write all queued work and its NVTX ranges to this file");
   app.footer(
       "Then PROGRAM and its arguments. The exit status is the program's, or 70 after a fault.");
   app.prefix_command();
@@ -110,12 +111,14 @@ int start(int argc, char** argv) {
   pass("GPUSIM_MAX_INSTRUCTIONS", max_instructions);
   pass("GPUSIM_COUNTERS", start_file("--counters", counters));
   pass("GPUSIM_COVERAGE", start_file("--coverage", coverage));
+  pass("GPUSIM_TIMELINE", start_file("--timeline", timeline));
 
   const fs::path libraries =
       fs::read_symlink("/proc/self/exe").parent_path().parent_path() / "lib/gpusim";
   const char* path = std::getenv("LD_LIBRARY_PATH");
   pass("LD_LIBRARY_PATH",
        libraries.string() + (path != nullptr && *path != '\0' ? std::string(":") + path : ""));
+  if (!timeline.empty()) pass("NVTX_INJECTION64_PATH", libraries / "libcudart.so.13");
   execvp(*command, command);
   std::fprintf(stderr, "gpusim: cannot run %s: %s\n", *command, std::strerror(errno));
   return kNotFoundStatus;

@@ -43,7 +43,7 @@ def passes(*arguments, **options):
 
 
 def records(option, *arguments, **options):
-    """The result of a run, and the lines that it wrote for `option`: counters or coverage."""
+    """The result of a run, and the lines that it wrote for `option`, such as counters."""
     with tempfile.NamedTemporaryFile("r") as file:
         result = run(*arguments, **options, **{option: file.name})
         return result, [json.loads(line) for line in file]

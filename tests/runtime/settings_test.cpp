@@ -56,7 +56,7 @@ TEST_F(Settings, DefaultsAreTheCpuWithItsBestIsaAndNoShuffle) {
   check(ht_stream_destroy(stream));
   EXPECT_EQ(desc.device.type, HT_DEVICE_CPU);
   EXPECT_EQ(desc.shuffle_seed, 0);
-  for (const ht_cpu_isa other : {HT_ISA_PORTABLE, HT_ISA_AVX2, HT_ISA_AVX512})
+  for (const ht_cpu_isa other : {HT_ISA_PORTABLE, HT_ISA_AVX2, HT_ISA_AVX512, HT_ISA_AVX512_BF16})
     EXPECT_EQ(try_create({.isa = other}), other <= desc.isa ? HT_OK : HT_UNSUPPORTED);
 }
 

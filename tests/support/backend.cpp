@@ -10,6 +10,7 @@ std::vector<Backend> backends(bool with_hopper) {
   std::vector<Backend> all{{"portable", {HT_DEVICE_CPU, 0}, HT_ISA_PORTABLE},
                            {"avx2", {HT_DEVICE_CPU, 0}, HT_ISA_AVX2},
                            {"avx512", {HT_DEVICE_CPU, 0}, HT_ISA_AVX512},
+                           {"avx512bf16", {HT_DEVICE_CPU, 0}, HT_ISA_AVX512_BF16},
                            kCuda};
   if (with_hopper) all.push_back(kHopper);
   return all;

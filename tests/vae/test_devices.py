@@ -96,7 +96,7 @@ def test_8192_pixels_and_81_frames_of_720p_fit_a_24_gb_card(name, shape, arch):
     card = 24 * 10**9
     command = [
         sys.executable,
-        Path(__file__).with_name("dry_decode.py"),
+        Path(__file__).parents[2] / "bench/dry_decode.py",
         name,
         str(shape),
         "20",

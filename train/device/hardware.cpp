@@ -103,7 +103,7 @@ ht_launcher read_launcher(int ranks) {
 }
 
 std::string kind_of_device(const Hardware& hardware) {
-  constexpr const char* kIsaNames[] = {"", "portable code", "AVX2", "AVX-512"};
+  constexpr const char* kIsaNames[] = {"", "portable code", "AVX2", "AVX-512", "AVX-512 with bf16"};
   if (!hardware.is_gpu()) return kIsaNames[settled(hardware.stream_desc()).isa];
   auto info = sized(ht_gpu_info{});
   check(ht_gpu_describe(hardware.device.index, &info));

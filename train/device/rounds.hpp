@@ -10,7 +10,10 @@ namespace train {
 struct Round {
   Span samples;      // this rank's; none if it only serves its shards
   int contributors;  // the ranks from 0 that have some
+  bool is_first;
 };
+
+constexpr Round kOnlyRound{{}, 1, true};
 
 // Called by all ranks between the rounds of long work, which it may end by throwing.
 using Pause = std::function<void()>;
@@ -21,7 +24,8 @@ inline std::vector<Round> deal_rounds(int64_t samples, int64_t microbatch, const
     const int64_t own = std::min(first + microbatch * device.rank(), samples);
     const int64_t waiting = (samples - first + microbatch - 1) / microbatch;
     rounds.push_back({{own, std::min(microbatch, samples - own)},
-                      static_cast<int>(std::min<int64_t>(waiting, device.ranks()))});
+                      static_cast<int>(std::min<int64_t>(waiting, device.ranks())),
+                      first == 0});
   }
   return rounds;
 }

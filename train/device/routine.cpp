@@ -2,11 +2,12 @@
 
 namespace train {
 
-Tensors Routine::run(const Tensors& inputs, const Body& body) {
+Tensors Routine::run(const Tensors& inputs, int variant, const Body& body) {
   if (!device_.is_gpu() || device_.ranks() > 1) return body(inputs);
-  const auto [entry, is_new] = recordings_.try_emplace(inputs.front().shape());
+  const auto [entry, is_new] = recordings_.try_emplace({inputs.front().shape(), variant});
   // A short last microbatch fits in the memory of the whole ones.
-  if (recordings_.size() > 1) scratch_.pool.lend_larger();
+  if (recordings_.begin()->first.first != recordings_.rbegin()->first.first)
+    scratch_.pool.lend_larger();
   if (is_new) return run_in_scratch(inputs, body);
   Recording& recording = entry->second;
   if (!recording.graph) record(recording, inputs, body);

@@ -19,8 +19,9 @@ class Routine {
   Routine(const Routine&) = delete;
   Routine& operator=(const Routine&) = delete;
 
-  // The first input's shape must settle the work. The next run overwrites the outputs.
-  Tensors run(const Tensors& inputs, const Body& body);
+  // The first input's shape and the variant must settle the work. The next run overwrites the
+  // outputs.
+  Tensors run(const Tensors& inputs, int variant, const Body& body);
 
  private:
   struct Recording {
@@ -33,7 +34,7 @@ class Routine {
 
   Device& device_;
   Scratch scratch_;  // apart from the device's, since a launch writes all of it
-  std::map<Shape, Recording> recordings_;
+  std::map<std::pair<Shape, int>, Recording> recordings_;
 };
 
 }  // namespace train

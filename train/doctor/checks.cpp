@@ -215,7 +215,7 @@ void graph(Trial& trial) {
   Routine routine(trial.device);
   const Tensor b = trial.input({72, 88});
   for (int run = 0; run < 3; ++run) {
-    const Tensors results = routine.run({trial.input({40, 72})}, [&](const Tensors& inputs) {
+    const Tensors results = routine.run({trial.input({40, 72})}, 0, [&](const Tensors& inputs) {
       const Tensor c = trial.device.empty({40, 88}, b.dtype());
       trial.device.run(ht_gemm_workspace, ht_gemm,
                        {.a = inputs[0].get(), .b = b.get(), .c = c.get(), .prefer_vendor = 1});

@@ -206,7 +206,7 @@ Tensor UNet::predict(const Parameters& parameters, const std::optional<UNetInput
 }
 
 void UNet::backpropagate(const Parameters& parameters, const std::optional<UNetInputs>& inputs,
-                         int contributors,
+                         const Round& round,
                          const std::function<Tensor(const Tensor&)>& loss_gradient) const {
   Tape tape(parameters, Tape::Mode::recording);
   std::vector<size_t> starts;
@@ -218,9 +218,9 @@ void UNet::backpropagate(const Parameters& parameters, const std::optional<UNetI
   for (int unit = last_unit(); unit >= 0; --unit) {
     tape.device.wait_in(ht_shards_acquire, shards, unit);
     if (unit > 0) tape.device.call(ht_shards_prefetch, shards, unit - 1);
-    tape.device.wait_in(ht_shards_begin_gradients, shards, unit);
+    tape.device.wait_in(ht_shards_overwrite_gradients, shards, unit, round.is_first ? 1 : 0);
     tape.rewind_to(starts[unit]);
-    tape.device.call(ht_shards_reduce_gradients, shards, unit, contributors);
+    tape.device.call(ht_shards_reduce_gradients, shards, unit, round.contributors);
     tape.device.call(ht_shards_release, shards, unit);
   }
 }

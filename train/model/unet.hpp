@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 
+#include "train/device/rounds.hpp"
 #include "train/model/blocks.hpp"
 #include "train/model/unet_config.hpp"
 
@@ -29,9 +30,10 @@ class UNet {
 
   // Both are collective. A rank with no inputs serves its shards, and gets an absent tensor.
   Tensor predict(const Parameters& parameters, const std::optional<UNetInputs>& inputs) const;
-  // Adds to the sharded gradients. `loss_gradient` maps the prediction to its gradient.
+  // Adds to the sharded gradients, or in the first round sets them. `loss_gradient` maps the
+  // prediction to its gradient.
   void backpropagate(const Parameters& parameters, const std::optional<UNetInputs>& inputs,
-                     int contributors,
+                     const Round& round,
                      const std::function<Tensor(const Tensor&)>& loss_gradient) const;
 
   // What flows from layer to layer.

@@ -52,7 +52,7 @@ std::vector<Row> rows_at(int64_t microbatch, const UNet& unet, const TrainConfig
   const Shape pictures{microbatch, model.height, model.width, model.channels};
   const Tensors clean_and_noise{device.empty(pictures), device.empty(pictures)};
   const UNetInputs inputs = unet.blank_inputs(device, microbatch);
-  unet.backpropagate(parameters, inputs, 1, [&](const Tensor& prediction) {
+  unet.backpropagate(parameters, inputs, kOnlyRound, [&](const Tensor& prediction) {
     return device.empty(pictures, prediction.dtype());
   });
 

@@ -48,12 +48,12 @@ StepOutcome Stepper::step(const Progress& progress, bool out_of_time) {
     check(ht_fill(static_cast<float>(progress.loss_scale.value), loss_scale_.get(),
                   device_.stream()));
 
-  check(ht_shards_zero_gradients(parameters_.shards(), device_.stream()));
   for (const Round& round : rounds_) {
     const Tensors examples = ahead_ ? *ahead_ : upload(progress.examples_seen, round);
     ahead_.reset();
-    const Tensors results = microbatch_.run(
-        examples, [&](const Tensors& inputs) { return backpropagate(inputs, round); });
+    const Tensors results =
+        microbatch_.run(examples, round.is_first ? 0 : 1,
+                        [&](const Tensors& inputs) { return backpropagate(inputs, round); });
     if (results.empty()) continue;
     device_.copy(results[0], report.slice(0, round.samples));
     if (predictions) device_.copy(results[1], predictions.slice(0, round.samples));
@@ -87,11 +87,10 @@ Tensors Stepper::upload(int64_t examples_seen, const Round& round) {
 Tensors Stepper::backpropagate(const Tensors& examples, const Round& round) const {
   const NoisedExamples noised(device_, job_.schedule, examples, job_.config.seed);
   Tensors results;
-  job_.unet.backpropagate(parameters_, noised.inputs(), round.contributors,
-                          [&](const Tensor& prediction) {
-                            results = {device_.empty({round.samples.count}), prediction};
-                            return noised.score(prediction, results[0], loss_scale_);
-                          });
+  job_.unet.backpropagate(parameters_, noised.inputs(), round, [&](const Tensor& prediction) {
+    results = {device_.empty({round.samples.count}), prediction};
+    return noised.score(prediction, results[0], loss_scale_);
+  });
   return results;
 }
 

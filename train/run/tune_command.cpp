@@ -30,8 +30,8 @@ Calls calls_of_training(Device& device, const TrainConfig& config) {
   const UNetInputs inputs = unet.blank_inputs(device, config.microbatch);
   Calls calls;
   const Watch watch(device, [&](const ht_kernel_report& report) { calls.add_line(report.line); });
-  check(ht_shards_zero_gradients(parameters.shards(), device.stream()));
-  unet.backpropagate(parameters, inputs, 1, [](const Tensor& prediction) { return prediction; });
+  unet.backpropagate(parameters, inputs, kOnlyRound,
+                     [](const Tensor& prediction) { return prediction; });
   return calls;
 }
 

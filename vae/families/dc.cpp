@@ -213,8 +213,8 @@ class Dc : public Family {
       shortcut = enlarge(b, repeat_channels(b, x, rest), shuffle);
     }
     if (!shuffles_)
-      return conv(b, enlarge(b, x, kNearest),
-                  {.name = name + ".conv", .filters = width, .residual = shortcut});
+      return conv(
+          b, x, {.name = name + ".conv", .filters = width, .residual = shortcut, .enlarges = true});
     const Value y = enlarge(b, conv(b, x, {name + ".conv", 4 * width}), kPixelShuffle);
     return has_shortcut ? sum(b, y, shortcut) : y;
   }

@@ -51,7 +51,7 @@ class Kl : public Family {
       for (int64_t layer = 0; layer <= layers_; ++layer)
         x = resnet(b, x, concat(name, ".resnets.", layer), width);
       if (level + 1 < widths_.size())
-        x = conv(b, enlarge(b, x, kNearest), {name + ".upsamplers.0.conv", width});
+        x = conv(b, x, {.name = name + ".upsamplers.0.conv", .filters = width, .enlarges = true});
     }
     return conv(b, norm(b, x, "decoder.conv_norm_out"), {"decoder.conv_out", info.output_channels});
   }

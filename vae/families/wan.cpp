@@ -29,9 +29,13 @@ Value with_history(Builder& b, Value x, int64_t first = 0) {
 
 Value conv3d(Builder& b, Value x, const std::string& name, int64_t width,
              Value residual = kNoValue) {
-  return conv(
-      b, with_history(b, x),
-      {.name = name, .filters = width, .weight_rank = 5, .frames = kTaps, .residual = residual});
+  return conv(b, with_history(b, x),
+              {.name = name,
+               .filters = width,
+               .weight_rank = 5,
+               .frames = kTaps,
+               .is_causal = true,
+               .residual = residual});
 }
 
 Value mix_channels(Builder& b, Value x, const std::string& name, int64_t width) {
@@ -214,7 +218,8 @@ class Wan : public Family {
       Conv layer{upsampler + ".resample.1",
                  has_shortcuts_ ? width : std::max<int64_t>(width / 2, 1)};
       if (has_shortcuts_) layer.residual = repeating_shortcut(b, entry, by, width);
-      x = conv(b, enlarge(b, x, kNearest), layer);
+      layer.enlarges = true;
+      x = conv(b, x, layer);
     }
     x = conv3d(b, silu(b, norm(b, x, "decoder.norm_out")), "decoder.conv_out",
                info.output_channels * patch_ * patch_);

@@ -1,6 +1,6 @@
 // A convolution and its gradients. Each band gathers the rows that it needs, so no gradient is ever
 // scattered into a neighbour's.
-#include "kernels/conv/layer.hpp"
+#include "kernels/conv/prologue.hpp"
 #include "vae/graph/task.hpp"
 #include "vae/layers/layers.hpp"
 
@@ -13,6 +13,13 @@ struct Filters {
   View shape;  // [K,R,S,C/groups], with no data
   Range own;   // of the weight's filters
   Weight weight, bias;
+  int64_t history;  // the earlier frames that lie beside each one
+
+  // Without the frames from before the first, which are zero.
+  View past_the_start(const View& view, int64_t frame) const {
+    const int64_t skipped = std::max<int64_t>(history - frame, 0) * in.channels / (history + 1);
+    return view.sliced(3, skipped, view.shape[3] - skipped);
+  }
 
   ht_conv2d_desc desc_for(Range y_rows, int64_t x_first_row = 0) const {
     ht_conv2d_desc band = desc;
@@ -67,7 +74,9 @@ Op forward(const Filters& f, bool has_residual) {
   const auto run = [f](Task& task, const View& y) {
     const ht_conv2d_desc desc = f.desc_for(task.band().rows, task.needs()[0].band.rows.first);
     const View x = task.read(0), residual = task.read(1, y);
-    Correlation op = check_layer(desc, x, f.laid_out(task), y, task.stream());
+    const int64_t frame = task.band().frame;
+    Correlation op = check_layer(desc, f.past_the_start(x, frame),
+                                 f.past_the_start(f.laid_out(task), frame), y, task.stream());
     op.bias = f.own_part(task.bindings().vectors);
     op.residual = residual;
     task.launch(op);
@@ -79,6 +88,31 @@ Op forward(const Filters& f, bool has_residual) {
                      return needs;
                    }},
                   f.out);
+}
+
+// Its last input is the image that the first was enlarged from. A GPU reads that instead, with a
+// folded kernel that takes 4 products an output; on a CPU, Winograd takes fewer.
+Op enlarging(const Filters& f, bool has_residual) {
+  Op op = forward(f, has_residual);
+  op.run = [f, plain = op.run](Task& task, const View& y) {
+    if (!task.stream().is_gpu()) return plain(task, y);
+    const View x = task.read(0), residual = task.read(1, y);
+    const Correlation layer{.w = f.laid_out(task).widened(0),
+                            .y = y,
+                            .bias = f.own_part(task.bindings().vectors),
+                            .residual = residual};
+    const int64_t offset = task.band().rows.first - 2 * task.needs()[0].band.rows.first;
+    task.queue(plan_folded(x, layer, offset, task.stream()));
+  };
+  op.reach = [has_residual, plain = op.reach](Band band, const Stream& stream) {
+    std::vector<Need> needs = plain(band, stream);
+    if (!stream.is_gpu()) return needs;
+    const Range large = needs[0].band.rows;
+    const int64_t first = large.first / 2;
+    needs[0] = {has_residual ? 2 : 1, {band.frame, {first, divide_up(large.end(), 2) - first}}};
+    return needs;
+  };
+  return op;
 }
 
 Op input_gradient(const Filters& f, bool adds) {
@@ -144,15 +178,18 @@ Filters declare(Builder& b, const Extent& in, const Conv& layer) {
           .shape = View::dense(nullptr, in.dtype, {layer.filters, layer.side, layer.side, inputs}),
           .own = {layer.part * layer.filters, layer.filters},
           .weight = b.matrix(layer.name + ".weight", shape),
-          .bias = layer.has_bias ? b.vector(layer.name + ".bias", {all}) : kNoWeight};
+          .bias = layer.has_bias ? b.vector(layer.name + ".bias", {all}) : kNoWeight,
+          .history = layer.is_causal ? layer.frames - 1 : 0};
 }
 
 }  // namespace
 
-Value conv(Builder& b, Value x, const Conv& layer) {
+Value conv(Builder& b, Value given, const Conv& layer) {
+  const Value x = layer.enlarges ? enlarge(b, given, kNearest) : given;
   const Filters f = declare(b, b.extent(x), layer);
   const Value residual = layer.residual;
-  const Value y = b.add(Role::tiled, f.out, {x, residual}, forward(f, residual != kNoValue));
+  const Value y = b.add(Role::tiled, f.out, {x, residual, layer.enlarges ? given : kNoValue},
+                        (layer.enlarges ? enlarging : forward)(f, residual != kNoValue));
   b.on_backward(y, {f.weight, f.bias}, [=, &b](Value dy) {
     if (b.trains(f.bias)) b.add(Role::effect, f.out, {dy}, bias_gradient(f));
     if (b.trains(f.weight)) b.add(Role::effect, f.out, {dy, x}, weight_gradient(f));

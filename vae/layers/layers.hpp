@@ -16,8 +16,10 @@ struct Conv {
   bool has_bias = true;
   int weight_rank = 4;          // 2 for a Linear layer, and 5 for a 3D convolution
   int64_t frames = 1;           // of a 3D kernel, which the input holds side by side
+  bool is_causal = false;       // those are a frame and the ones before it, or zeros
   int64_t parts = 1, part = 0;  // if the weight holds several layers' filters
   Value residual = kNoValue;
+  bool enlarges = false;  // its input first, by nearest neighbours; only for a plain 3x3
 };
 Value conv(Builder& b, Value x, const Conv& layer);
 

@@ -27,7 +27,8 @@ Settings read_settings() {
                   .max_polls = number("GPUSIM_MAX_POLLS"),
                   .max_instructions = number("GPUSIM_MAX_INSTRUCTIONS"),
                   .counters_file = variable("GPUSIM_COUNTERS"),
-                  .coverage_file = variable("GPUSIM_COVERAGE")};
+                  .coverage_file = variable("GPUSIM_COVERAGE"),
+                  .timeline_file = variable("GPUSIM_TIMELINE")};
   chosen.arch.multiprocessors = static_cast<int>(number("GPUSIM_SMS"));
   std::istringstream blocks(variable("GPUSIM_BLOCKS"));
   for (int64_t block = 0; blocks >> block;) chosen.blocks.push_back(block);

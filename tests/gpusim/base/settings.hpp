@@ -40,7 +40,7 @@ struct Settings {
   std::vector<int64_t> blocks;
   uint64_t blocks_over;
   uint64_t max_polls, max_instructions;  // before a kernel is taken to be stuck
-  std::string counters_file, coverage_file;
+  std::string counters_file, coverage_file, timeline_file;
 };
 
 const Settings& settings();

@@ -51,6 +51,13 @@ void write_counters(const Grid& grid) {
   append_line(settings().counters_file, line);
 }
 
+void write_timeline(const std::string& what, uint64_t bytes,
+                    const std::vector<NamedRange>& ranges) {
+  auto listed = nlohmann::ordered_json::array();
+  for (const auto& [number, name] : ranges) listed.push_back({{"number", number}, {"name", name}});
+  append_line(settings().timeline_file, {{"what", what}, {"bytes", bytes}, {"ranges", listed}});
+}
+
 void write_coverage(const Kernel& kernel) {
   nlohmann::ordered_json statements;
   for (uint32_t i = 0; i < kernel.function.statements.size(); ++i) {

@@ -9,6 +9,7 @@
 #include <map>
 
 #include "tests/gpusim/runtime/library.hpp"
+#include "tests/gpusim/runtime/timeline.hpp"
 
 using namespace gpusim;
 
@@ -249,7 +250,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
   const cudaError_t error = call([&] {
     CUstream_st& queue = stream_for_library(stream, product.device, "cuBLASLt");
     const Span checked(workspace, workspace_bytes, "cuBLASLt's workspace");
-    queue.submit(product);
+    queue.submit(on_timeline("cuBLASLt", 0, product));
   });
   return error == cudaSuccess ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_EXECUTION_FAILED;
 }

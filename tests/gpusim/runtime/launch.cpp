@@ -7,6 +7,7 @@
 #include "tests/gpusim/machine/report.hpp"
 #include "tests/gpusim/runtime/module.hpp"
 #include "tests/gpusim/runtime/stream.hpp"
+#include "tests/gpusim/runtime/timeline.hpp"
 
 using namespace gpusim;
 
@@ -109,7 +110,9 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* st
     } catch (const cudaError_t& error) {
       stream.refuse(error);
     }
-    stream.submit([launch] { spoil(launch->device, static_cast<cudaError_t>(run(*launch))); });
+    stream.submit(on_timeline(function.kernel->function.name, 0, [launch] {
+      spoil(launch->device, static_cast<cudaError_t>(run(*launch)));
+    }));
   });
 }
 

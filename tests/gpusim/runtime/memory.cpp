@@ -2,6 +2,7 @@
 #include "tests/gpusim/runtime/module.hpp"
 #include "tests/gpusim/runtime/span.hpp"
 #include "tests/gpusim/runtime/stream.hpp"
+#include "tests/gpusim/runtime/timeline.hpp"
 
 using namespace gpusim;
 
@@ -48,10 +49,12 @@ void copy(void* to_pointer, const void* from_pointer, size_t bytes, cudaMemcpyKi
     if (synchronous) stream.synchronize();
     const auto staged = std::make_shared<std::vector<std::byte>>(
         from.data, from.data + (settings().dry ? 0 : bytes));
-    return stream.submit([=] { copy_now(to_pointer, staged->data(), bytes); });
+    return stream.submit(
+        on_timeline("transfer", bytes, [=] { copy_now(to_pointer, staged->data(), bytes); }));
   }
-  stream.submit([=] { copy_now(to_pointer, from_pointer, bytes); });
   const bool stays_on_devices = to.on_device() && from.on_device();
+  stream.submit(on_timeline(stays_on_devices ? "copy" : "transfer", bytes,
+                            [=] { copy_now(to_pointer, from_pointer, bytes); }));
   if (synchronous ? !stays_on_devices : to.is_pageable() && !stream.capture) stream.synchronize();
 }
 
@@ -61,11 +64,11 @@ void set(void* pointer, int value, size_t bytes, CUstream_st& stream) {
   if (span.is_pageable() || !allocations().may_access(stream.device, *span.allocation))
     stop(text("wrong device: a memset on GPU ", stream.device, " is given ",
               allocations().describe(span.address)));
-  stream.submit([=] {
+  stream.submit(on_timeline("memset", bytes, [=] {
     const Span to(pointer, bytes, "a memset");
     if (to.data != nullptr) std::memset(to.data, value, bytes);
     if (to.region != nullptr) to.region->set_written(to.offset, bytes);
-  });
+  }));
 }
 
 void* allocate(int device, size_t bytes) {

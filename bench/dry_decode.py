@@ -6,6 +6,7 @@ import ctypes
 import json
 import math
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import halotile
@@ -13,14 +14,14 @@ from halotile import _abi, _vae
 from halotile._program import dense_strides
 
 
-def blank(shape):
+def blank(shape: Sequence[int]) -> _abi.Tensor:
     address, device = ctypes.c_void_p(), _abi.Device(*stream.device)
     _abi.check(_abi.library.ht_allocate(device, 2 * math.prod(shape), ctypes.byref(address)))
     return _vae.tensor_at(address.value, stream.device, _abi.BFLOAT16, shape, dense_strides(shape))
 
 
 name, (shape, memory, spill) = sys.argv[1], map(json.loads, sys.argv[2:])
-model = _vae.Model(json.loads((Path(__file__).parents[2] / "bench/vaes.json").read_text())[name])
+model = _vae.Model(json.loads(Path(__file__).with_name("vaes.json").read_text())[name])
 stream = halotile.Stream(0)
 limits = {"memory_bytes": memory << 30, "spill": _vae.SPILL_TO_HOST, "spill_bytes": spill << 30}
 plan = _vae.Plan(model, shape, stream, dtype=_abi.BFLOAT16, **limits)
