@@ -19,7 +19,10 @@ bool folds(const ht_conv2d_desc& desc, const Correlation& layer) {
   return desc.upsample != 0 && layer.engine == ConvEngine::direct && pays;
 }
 
-View flipped(const View& w) { return w.sliced(kTapRows, 2, 3, -1).sliced(kTapColumns, 2, 3, -1); }
+View flipped(const View& w) {
+  const int64_t side = w.shape[kTapRows];
+  return w.sliced(kTapRows, side - 1, side, -1).sliced(kTapColumns, side - 1, side, -1);
+}
 
 // The four windows of `side` taps, of weights that have one more.
 std::vector<View> windows(const View& w, int64_t side) {
@@ -60,11 +63,11 @@ void add_folded_gradients(Composition& plan, const View& x, const Correlation& l
   plan.then(plan_gradients(layer, {.dbias = wanted.dbias, .dsample_bias = wanted.dsample_bias},
                            plan.stream()));
   if (wanted.dw) {
-    // Dense as the transposed convolution sees it.
-    const View sums =
-        plan.scratch(DType::f32, {1, layer.inputs(), 4, 4, layer.outputs()}).transposed(1, 4);
-    plan.then(plan_on(plan.stream(), WeightGradient{transposed(layer, x, sums)}));
-    plan.map(Formula::sum, windows(sums, 3), flipped(wanted.dw.widened(0)));
+    // By forward's four phases, so that the sums lie as dw does. Each phase flips its taps.
+    const View sums = square_taps(plan, DType::f32, layer, 4);
+    for (const Correlation& phase : InputGradient{transposed(layer, x, flipped(sums))}.phases())
+      plan.then(plan_on(plan.stream(), WeightGradient{phase}));
+    plan.map(Formula::sum, windows(sums, 3), wanted.dw.widened(0));
   }
   if (!wanted.dx || wanted.dx.elements() == 0) return;
   Correlation op = folded(plan, layer, wanted.dx);

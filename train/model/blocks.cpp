@@ -6,10 +6,10 @@ namespace {
 class Attention {
  public:
   Attention(ParameterList& list, const std::string& name, const UNetConfig::Level& level,
-            int64_t source_width, Linear::Bias bias)
-      : to_q_(list, name + ".to_q", level.channels, level.channels, bias),
-        to_k_(list, name + ".to_k", source_width, level.channels, bias),
-        to_v_(list, name + ".to_v", source_width, level.channels, bias),
+            int64_t source_width, Linear::Kind kind)
+      : to_q_(list, name + ".to_q", level.channels, level.channels, kind),
+        to_k_(list, name + ".to_k", source_width, level.channels, kind),
+        to_v_(list, name + ".to_v", source_width, level.channels, kind),
         to_out_(list, name + ".to_out.0", level.channels, level.channels),
         heads_(level.heads) {}
 
@@ -31,9 +31,9 @@ Block transformer_layer(ParameterList& list, const std::string& name, const UNet
                         const UNetConfig::Level& level) {
   const int64_t channels = level.channels, hidden = 4 * channels;
   const LayerNorm norm1(list, name + ".norm1", channels);
-  const Attention to_self(list, name + ".attn1", level, channels, Linear::Bias::without);
+  const Attention to_self(list, name + ".attn1", level, channels, Linear::Kind::unbiased);
   const LayerNorm norm2(list, name + ".norm2", channels);
-  const Attention to_text(list, name + ".attn2", level, config.text_width, Linear::Bias::without);
+  const Attention to_text(list, name + ".attn2", level, config.text_width, Linear::Kind::unbiased);
   const LayerNorm norm3(list, name + ".norm3", channels);
   const Linear widen(list, name + ".ff.net.0.proj", channels, 2 * hidden);
   const Linear narrow(list, name + ".ff.net.2", hidden, channels);
@@ -46,13 +46,10 @@ Block transformer_layer(ParameterList& list, const std::string& name, const UNet
 }
 
 // SD 1.5 stores these as 1x1 filters, and SD 2 as matrices.
-std::function<Value(Tape&, const Value& x, const Value& residual)> projection(
-    ParameterList& list, const std::string& name, const UNetConfig& config, int64_t channels) {
-  if (config.projects_linearly) return Linear(list, name, channels, channels);
-  return [conv = Conv(list, name, channels, channels, Conv::kPointwise)](Tape& tape, const Value& x,
-                                                                         const Value& residual) {
-    return conv(tape, x, {}, residual);
-  };
+Linear projection(ParameterList& list, const std::string& name, const UNetConfig& config,
+                  int64_t channels) {
+  return {list, name, channels, channels,
+          config.projects_linearly ? Linear::Kind::biased : Linear::Kind::filter};
 }
 
 }  // namespace
@@ -72,9 +69,9 @@ Block resnet_block(ParameterList& list, const std::string& name, const UNetConfi
   const Linear to_bias(list, name + ".time_emb_proj", config.embedding_width, outputs);
   const GroupNorm norm2 = activated_norm(list, name + ".norm2", config, outputs);
   const Conv conv2(list, name + ".conv2", outputs, outputs);
-  std::optional<Conv> shortcut;
+  std::optional<Linear> shortcut;
   if (inputs != outputs)
-    shortcut.emplace(list, name + ".conv_shortcut", inputs, outputs, Conv::kPointwise);
+    shortcut.emplace(list, name + ".conv_shortcut", inputs, outputs, Linear::Kind::filter);
   return [=](Tape& tape, const Value& x, const Conditions& conditions) {
     const Value sample_bias = to_bias(tape, conditions.embedding);
     const Value residual = shortcut ? (*shortcut)(tape, x) : x;
@@ -87,7 +84,7 @@ Block attention_block(ParameterList& list, const std::string& name, const UNetCo
                       const UNetConfig::Level& level, int groups) {
   const GroupNorm norm(list, name + ".group_norm", level.channels,
                        {.groups = groups, .eps = static_cast<float>(config.norm_eps)});
-  const Attention attention(list, name, level, level.channels, Linear::Bias::with);
+  const Attention attention(list, name, level, level.channels, Linear::Kind::biased);
   return [=](Tape& tape, const Value& x, const Conditions&) {
     const Value normalised = norm(tape, x);
     return attention(tape, normalised, normalised, x);
@@ -99,15 +96,15 @@ Block transformer_block(ParameterList& list, const std::string& name, const UNet
   constexpr float kEps = 1e-6F;  // whatever norm_eps is
   const GroupNorm norm(list, name + ".norm", level.channels,
                        {.groups = config.groups, .eps = kEps});
-  const auto project_in = projection(list, name + ".proj_in", config, level.channels);
+  const Linear project_in = projection(list, name + ".proj_in", config, level.channels);
   std::vector<Block> layers;
   layers.reserve(level.transformer_layers);
   for (int64_t i = 0; i < level.transformer_layers; ++i)
     layers.push_back(
         transformer_layer(list, concat(name, ".transformer_blocks.", i), config, level));
-  const auto project_out = projection(list, name + ".proj_out", config, level.channels);
+  const Linear project_out = projection(list, name + ".proj_out", config, level.channels);
   return [=](Tape& tape, const Value& x, const Conditions& conditions) {
-    Value hidden = project_in(tape, norm(tape, x), {});
+    Value hidden = project_in(tape, norm(tape, x));
     for (const Block& layer : layers) hidden = layer(tape, hidden, conditions);
     return project_out(tape, hidden, x);
   };

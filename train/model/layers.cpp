@@ -90,13 +90,16 @@ Value Conv::operator()(Tape& tape, const Value& x, const Value& sample_bias,
 }
 
 Linear::Linear(ParameterList& list, const std::string& name, int64_t inputs, int64_t outputs,
-               Bias bias)
-    : weight_(list.add({name + ".weight", {outputs, inputs}, Start::uniform, inputs})) {
-  if (bias == Bias::with) bias_ = list.add({name + ".bias", {outputs}, Start::uniform, inputs});
+               Kind kind)
+    : weight_(
+          list.add({name + ".weight",
+                    kind == Kind::filter ? Shape{outputs, 1, 1, inputs} : Shape{outputs, inputs},
+                    Start::uniform, inputs})) {
+  if (kind != Kind::unbiased) bias_ = list.add({name + ".bias", {outputs}, Start::uniform, inputs});
 }
 
 Value Linear::operator()(Tape& tape, const Value& x, const Value& residual) const {
-  const Tensor weight = tape.parameters.value(weight_);
+  const Tensor weight = as_rows(tape.parameters.value(weight_));
   Shape shape = x.data.shape();
   shape.back() = weight.size(0);
   Value y = tape.new_value(shape);
@@ -106,13 +109,13 @@ Value Linear::operator()(Tape& tape, const Value& x, const Value& residual) cons
   tape.on_backward([*this, x, gradient = y.gradient, dresidual = residual.gradient](Tape& tape) {
     tape.add_gradient(dresidual, *gradient);
     const Tensor dy = as_rows(*gradient);
-    gemm(tape, dy.transpose(), as_rows(x.data), tape.parameters.gradient(weight_));
+    gemm(tape, dy.transpose(), as_rows(x.data), as_rows(tape.parameters.gradient(weight_)));
     if (bias_)
       tape.device.run(ht_channel_sums_workspace, ht_channel_sums,
                       {.x = dy.reshape({1, 1, -1, dy.size(1)}).get(),
                        .total = tape.parameters.gradient(*bias_).get()});
     if (const auto [so_far, dx] = tape.accumulate(x.gradient, x.data.shape()); dx)
-      gemm(tape, dy, tape.parameters.value(weight_), as_rows(dx), {}, as_rows(so_far));
+      gemm(tape, dy, as_rows(tape.parameters.value(weight_)), as_rows(dx), {}, as_rows(so_far));
   });
   return y;
 }

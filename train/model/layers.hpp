@@ -19,7 +19,6 @@ class Conv {
     bool upsamples;  // its input, first
   };
   static constexpr Geometry kSame3x3{3, 1, 1, 1, false}, kUpsampling{3, 1, 1, 1, true};
-  static constexpr Geometry kPointwise{1, 1, 0, 0, false};
 
   Conv(ParameterList& list, const std::string& name, int64_t inputs, int64_t outputs,
        Geometry geometry = kSame3x3);
@@ -34,10 +33,11 @@ class Conv {
 // Over the last dimension.
 class Linear {
  public:
-  enum class Bias { with, without };
+  // A filter is a 1x1 convolution's. As a matrix product, it can go to cuBLASLt.
+  enum class Kind { biased, unbiased, filter };
 
   Linear(ParameterList& list, const std::string& name, int64_t inputs, int64_t outputs,
-         Bias bias = Bias::with);
+         Kind kind = Kind::biased);
   Value operator()(Tape& tape, const Value& x, const Value& residual = {}) const;
 
  private:

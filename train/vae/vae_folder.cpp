@@ -103,6 +103,7 @@ void VaeFolder::read_weights(bool encodes) {
 
 std::vector<ht_tensor> VaeFolder::weights_on(Device& device, std::vector<Tensor>& uploaded) {
   std::vector<ht_tensor> tensors;
+  uploaded.reserve(weights_.size());  // the results point into them
   for (std::optional<Weight>& weight : weights_) {
     ht_tensor& tensor = tensors.emplace_back();
     if (!weight) continue;
@@ -110,11 +111,11 @@ std::vector<ht_tensor> VaeFolder::weights_on(Device& device, std::vector<Tensor>
     tensor = {bytes.data(), device.id(), static_cast<int32_t>(entry.shape.size()), entry.dtype,
               entry.shape.data()};
     if (!device.is_gpu()) continue;
-    const ht_tensor& copy =
-        *uploaded.emplace_back(device.upload(bytes, entry.dtype, {element_count(entry.shape)}))
-             .get();
-    tensor.data = copy.data;
-    tensor.byte_offset = copy.byte_offset;
+    Tensor copy = device.upload(bytes, entry.dtype, entry.shape);
+    // Channels-last, so that no band has to lay them out.
+    if (entry.shape.size() == 4)
+      copy = device.dense_copy(copy.permute({0, 2, 3, 1}), entry.dtype).channels_first();
+    tensor = *uploaded.emplace_back(copy).get();
     device.sync();  // so that only one tensor is staged at a time
     bytes = std::vector<std::byte>();
   }

@@ -52,6 +52,9 @@ struct Filters {
     // The CPU's kernels pack any layout. A rehearsal has PyTorch's, which takes the most workspace.
     if (!task.stream().is_gpu() && from.shape[3] == 1 && from.dtype == in.dtype)
       return from.squeezed(3);
+    if (from.is_dense() && from.dtype == in.dtype &&
+        reinterpret_cast<uintptr_t>(from.data) % kAlignment == 0)
+      return View::dense(from.data, from.dtype, shape.dims());
     task.copy(from, to);
     return View::dense(to.data, to.dtype, shape.dims());
   }
