@@ -29,6 +29,25 @@ struct Head {
   }
 };
 
+// With a stride of this many floats, a block's rows would crowd into a few sets of the cache.
+bool crowds_the_cache(int64_t stride) { return stride % 128 == 0; }
+
+int64_t packed_stride(int64_t dims) {
+  const int64_t stride = round_up(dims, kMaxLanes);
+  return stride + (crowds_the_cache(stride) ? kMaxLanes : 0);
+}
+
+// A block of keys or values.
+struct Rows {
+  const float* data;
+  int64_t stride, dims;
+};
+
+struct Scored {
+  ScoreTile tile;
+  Rows keys, values;
+};
+
 // What forward and backward share: the scratch for a tile of scores, and the way to fill it.
 class Scorer {
  public:
@@ -43,8 +62,8 @@ class Scorer {
         value_lines(op.v, {1, 1, kKeyBlock, op.value_dim()}),
         query_lines(op.q, {1, 1, kQueryBlock, op.key_dim()}),
         out_lines(op.out, {1, 1, kQueryBlock, op.value_dim()}),
-        key_stride(round_up(op.key_dim(), kMaxLanes)),
-        value_stride(round_up(op.value_dim(), kMaxLanes)),
+        key_stride(packed_stride(op.key_dim())),
+        value_stride(packed_stride(op.value_dim())),
         query_columns(reserve(op.key_dim() * kQueryBlock)),
         key_rows(reserve(kKeyBlock * key_stride)),
         value_rows(reserve(kKeyBlock * value_stride)),
@@ -75,45 +94,52 @@ class Scorer {
     softmax.scale({scratch[query_columns], op.key_dim(), queries.count}, op.desc.scale);
   }
 
+  // Where they lie, if the micro-kernel can read them there.
+  Rows rows_of(const View& view, Head head, Range keys, float* spare) const {
+    const Matrix given = head.rows(view, keys);
+    const int64_t dims = view.shape[3];
+    if (given.is_plain() && !crowds_the_cache(given.row_stride))
+      return {reinterpret_cast<const float*>(given.data), given.row_stride, dims};
+    tiles.pack(given, spare, packed_stride(dims), keys.count, dims);
+    return {spare, packed_stride(dims), dims};
+  }
+
   // to[key, query] = rows[key] . columns[query]
-  void dot_products(const float* rows, int64_t stride, const float* columns, int64_t dims,
-                    ScoreTile to, Lines later) const {
-    products.multiply({.a = rows,
-                       .a_row_stride = stride,
+  void dot_products(Rows rows, const float* columns, ScoreTile to, Lines later) const {
+    products.multiply({.a = rows.data,
+                       .a_row_stride = rows.stride,
                        .b = columns,
                        .b_step = kQueryBlock,
                        .c = to.scores,
                        .c_stride = kQueryBlock,
                        .rows = to.keys,
                        .cols = to.queries,
-                       .depth = dims,
+                       .depth = rows.dims,
                        .later = later});
   }
 
   // columns[query] += sum over keys of weights[key, query] * rows[key]
-  void add_over_keys(const float* rows, int64_t stride, ScoreTile weights, int64_t dims,
-                     float* columns, Lines later) const {
-    products.multiply({.a = rows,
+  void add_over_keys(Rows rows, ScoreTile weights, float* columns, Lines later) const {
+    products.multiply({.a = rows.data,
                        .a_row_stride = 1,
-                       .a_step = stride,
+                       .a_step = rows.stride,
                        .b = weights.scores,
                        .b_step = kQueryBlock,
                        .c = columns,
                        .c_stride = kQueryBlock,
-                       .rows = dims,
+                       .rows = rows.dims,
                        .cols = weights.queries,
                        .depth = weights.keys,
                        .accumulate = true,
                        .later = later});
   }
 
-  // Needs query_columns, and fills key_rows and value_rows as well.
-  ScoreTile score(Scratch scratch, Head head, Range queries, Range keys) const {
+  // Needs query_columns.
+  Scored score(Scratch scratch, Head head, Range queries, Range keys) const {
     const ScoreTile tile{scratch[scores], keys.count, queries.count};
-    tiles.pack(head.rows(op.k, keys), scratch[key_rows], key_stride, keys.count, op.key_dim());
-    tiles.pack(head.rows(op.v, keys), scratch[value_rows], value_stride, keys.count,
-               op.value_dim());
-    dot_products(scratch[key_rows], key_stride, scratch[query_columns], op.key_dim(), tile,
+    const Scored scored{tile, rows_of(op.k, head, keys, scratch[key_rows]),
+                        rows_of(op.v, head, keys, scratch[value_rows])};
+    dot_products(scored.keys, scratch[query_columns], tile,
                  keys.end() < op.keys() ? head.lines(key_lines, keys.end())
                                         : head.lines(query_lines, queries.end()));
     if (op.mask)
@@ -121,7 +147,7 @@ class Scorer {
                  kQueryBlock, keys.count, queries.count);
     softmax.hide(tile, {op.mask ? scratch[mask] : nullptr, op.mask.dtype == DType::boolean,
                         op.desc.causal != 0, queries.first + op.desc.causal_offset - keys.first});
-    return tile;
+    return scored;
   }
 
   Attention op;
@@ -160,9 +186,9 @@ class Forward : public Scorer {
 
     const Blocks key_blocks{visible_keys(queries), kKeyBlock};
     for (int64_t block = 0; block < key_blocks.count(); ++block) {
-      const ScoreTile tile = score(scratch, head, queries, key_blocks[block]);
+      const auto [tile, keys, values] = score(scratch, head, queries, key_blocks[block]);
       softmax.absorb(tile, running);
-      add_over_keys(scratch[value_rows], value_stride, tile, running.dims, running.out,
+      add_over_keys(values, tile, running.out,
                     block + 1 < key_blocks.count()
                         ? head.lines(value_lines, key_blocks[block].end())
                         : head.lines(out_lines, queries.first));
@@ -256,13 +282,13 @@ class Backward : public Scorer {
 
     const int64_t end = std::min(span.end(), visible_keys(queries));
     for (int64_t first = span.first; first < end; first += kKeyBlock) {
-      const ScoreTile tile =
+      const auto [tile, keys, values] =
           score(scratch, head, queries, {first, std::min(kKeyBlock, end - first)});
       const ScoreTile gradients{scratch[gradients_], tile.keys, tile.queries};
-      dot_products(scratch[value_rows], value_stride, scratch[dout_columns_], op.value_dim(),
-                   gradients, head.lines(value_lines, first + kKeyBlock));
+      dot_products(values, scratch[dout_columns_], gradients,
+                   head.lines(value_lines, first + kKeyBlock));
       softmax.differentiate(tile, gradients.scores, lse, dots, op.desc.scale);
-      if (wanted.dq) add_over_keys(scratch[key_rows], key_stride, gradients, op.key_dim(), dq, {});
+      if (wanted.dq) add_over_keys(keys, gradients, dq, {});
       if (!wanted.dkv) continue;
       add_over_queries(tile, scratch[dout_rows_], value_stride, op.value_dim(),
                        scratch[dv_rows_] + (first - span.first) * value_stride);

@@ -31,7 +31,8 @@ struct Cut {
             op.taps_w(),
             cols.count,
             chunk.count,
-            chunks.size};
+            chunks.size,
+            op.y.strides[1]};
   }
 };
 

@@ -66,8 +66,13 @@ template <class Body>
 [[gnu::flatten]] void correlate(const DepthwiseRow& given, const float* weights, const float* bias,
                                 Matrix residual, Matrix y) {
   const DepthwiseRow row = given;
+  ReadAhead next_inputs(row.x.top_row,
+                        row.x.offset(row.top + row.taps_h, row.left + row.taps_w / 2, 0),
+                        row.channels);
+  ReadAhead next_outputs(y, row.y_line_stride, row.channels);
   for_each_strip(row, all_plain(row.x.top_row, residual, y),
                  [&](auto width, int64_t first, int64_t count, int64_t c, auto access) {
+                   if (width() > 0) next_inputs.fetch(kStrip), next_outputs.fetch(kStrip);
                    Vec sums[kStrip] = {};
                    for_each_tap<width()>(
                        row, first, c, access, [&](int64_t tap, const Vec* inputs) {
@@ -87,8 +92,13 @@ template <class Body>
 
 [[gnu::flatten]] void add_weight_gradient(const DepthwiseRow& given, Matrix dy, float* sums) {
   const DepthwiseRow row = given;
+  ReadAhead next_inputs(row.x.top_row,
+                        row.x.offset(row.top + row.taps_h, row.left + row.taps_w / 2, 0),
+                        row.channels);
+  ReadAhead next_outputs(dy, row.y_line_stride, row.channels);
   for_each_strip(row, all_plain(row.x.top_row, dy),
                  [&](auto width, int64_t first, int64_t count, int64_t c, auto access) {
+                   if (width() > 0) next_inputs.fetch(kStrip), next_outputs.fetch(kStrip);
                    Vec gradients[kStrip];
 #pragma GCC unroll 8
                    for (int i = 0; i < kStrip; ++i)

@@ -12,6 +12,7 @@ struct DepthwiseRow {
   int64_t stride, taps_h, taps_w;
   int64_t pixels, channels;
   int64_t tap_stride;  // in the fp32 weights and sums below
+  int64_t y_line_stride;
 };
 
 struct DepthwiseKernels {

@@ -11,20 +11,21 @@ constexpr int64_t kRun = 16;
 
 // Two passes over each run, and Chan's formula between runs: no sum of squares ever has the
 // square of the mean taken from it.
-void moments(Matrix x, int64_t pixels, int64_t channels, float* first, float* offset,
-             float* spread) {
+[[gnu::flatten]] void moments(Matrix x, int64_t pixels, int64_t channels, float* first,
+                              float* offset, float* spread) {
+  ReadAhead next(x, x.offset(kRun, 0), channels);
   for (int64_t start = 0; start < pixels; start += kRun) {
     const int64_t end = start + kRun < pixels ? start + kRun : pixels;
     const auto count = static_cast<float>(end - start);
     const float share = count / static_cast<float>(end);
-    for_each_vector(x.is_plain(), channels, [=](int64_t c, auto access) {
+    for_each_vector(x.is_plain(), channels, [&](int64_t c, auto access) {
       const Vec origin = start == 0 ? access.get(x, 0, c) : load(first + c);
       Vec sum{};
       for (int64_t w = start; w < end; ++w) sum += access.get(x, w, c) - origin;
       Vec mean = sum * (1 / count);
       Vec squares{};
       for (int64_t w = start; w < end; ++w) {
-        prefetch(x, w + kRun, c);
+        next.fetch(1);
         const Vec distance = access.get(x, w, c) - origin - mean;
         squares = fma(distance, distance, squares);
       }
@@ -73,6 +74,8 @@ struct Channels {
 [[gnu::flatten]] void add_gradient_sums(const NormRow& given, Matrix dy, float* dz_sums,
                                         float* product_sums, Matrix dz) {
   const NormRow row = given;
+  ReadAhead next_x(row.x, row.x.offset(kRun, 0), row.channels),
+      next_dy(dy, dy.offset(kRun, 0), row.channels), next_dz(dz, dz.offset(kRun, 0), row.channels);
   for (int64_t start = 0; start < row.pixels; start += kRun) {
     const int64_t end = start + kRun < row.pixels ? start + kRun : row.pixels;
     for_each_vector(all_plain(row.x, dy, dz), row.channels, [&](int64_t c, auto access) {
@@ -80,8 +83,8 @@ struct Channels {
       Vec sum{};
       Vec products{};
       for (int64_t w = start; w < end; ++w) {
-        prefetch(row.x, w + kRun, c);
-        prefetch(dy, w + kRun, c);
+        next_x.fetch(1), next_dy.fetch(1);
+        if (dz) next_dz.fetch(1);
         const Vec normalised = channels.normalised(access.get(row.x, w, c));
         const Vec gradient = channels.gradient_before_activation(normalised, access.get(dy, w, c));
         sum += gradient;

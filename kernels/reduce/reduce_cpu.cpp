@@ -9,11 +9,12 @@ namespace ht {
 
 // Sums fixed blocks of pixels, then a sample's blocks, then the samples.
 Plan plan_on_cpu(const ChannelSums& op, Cpu cpu) {
-  constexpr int64_t kBlockPixels = 2048;
+  constexpr int64_t kBlockPixels = 2048, kChunkChannels = 512;
   const int64_t samples = op.x.shape[0];
   const int64_t channels = op.x.shape[3];
   const int64_t stride = round_up(channels, kMaxLanes);
   const auto blocks = PixelBlocks::of(op.x.shape[1], op.x.shape[2], kBlockPixels, kBlockPixels);
+  const Blocks chunks = Blocks::balanced(channels, kChunkChannels, kMaxLanes);
 
   WorkspaceLayout layout;
   const auto block_slot = layout.reserve(stride, samples * blocks.count());
@@ -24,13 +25,15 @@ Plan plan_on_cpu(const ChannelSums& op, Cpu cpu) {
     const auto& kernels = simd_table<ReduceKernels>(cpu);
     const auto& tiles = simd_table<TileKernels>(cpu);
     std::fill_n(workspace, layout.bytes(), std::byte{0});
-    cpu.parallel_for(samples * blocks.count(), [&](int64_t task, int) {
+    cpu.parallel_for(samples * blocks.count() * chunks.count(), [&](int64_t task, int) {
       Digits digits(task);
+      const Range chunk = digits.take(chunks);
+      float* sums = block_slot.in(workspace, digits.rest()) + chunk.first;
       const Range cols = digits.take(blocks.cols);
       const Range rows = digits.take(blocks.rows);
       for (int64_t row = rows.first; row < rows.end(); ++row)
-        kernels.add_column_sums(Matrix::of(op.x, digits.rest(), row, cols.first), cols.count,
-                                channels, block_slot.in(workspace, task));
+        kernels.add_column_sums(Matrix::of(op.x, digits.rest(), row, cols.first, chunk.first),
+                                cols.count, chunk.count, sums);
     });
     for (int64_t sample = 0; sample < samples; ++sample)
       kernels.add_column_sums(

@@ -74,6 +74,29 @@ inline void prefetch(const Matrix& matrix, int64_t row, int64_t col) {
            matrix.offset(row, col) * size_of(matrix.dtype));
 }
 
+// For a loop that walks down the columns of some rows, which the processor cannot foresee: asks for
+// later rows, from the element at `offset` on, in the order of memory.
+class ReadAhead {
+ public:
+  ReadAhead(const Matrix& matrix, int64_t offset, int64_t cols)
+      : at_(reinterpret_cast<uintptr_t>(matrix.data) + offset * size_of(matrix.dtype)),
+        step_(kLanes * matrix.col_stride * size_of(matrix.dtype)),
+        row_step_(matrix.row_stride * size_of(matrix.dtype)),
+        row_vectors_((cols + kLanes - 1) / kLanes) {}
+
+  void fetch(int vectors) {
+#pragma GCC unroll 1
+    for (; vectors > 0; --vectors) {
+      prefetch(at_ + done_ * step_);
+      if (++done_ == row_vectors_) done_ = 0, at_ += row_step_;
+    }
+  }
+
+ private:
+  uintptr_t at_;
+  int64_t step_, row_step_, row_vectors_, done_ = 0;
+};
+
 template <class... Matrices>
 bool all_plain(const Matrices&... matrices) {
   return (matrices.is_plain() && ...);

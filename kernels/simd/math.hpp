@@ -9,24 +9,24 @@ namespace ht {
 inline namespace HT_SIMD_NAME {
 
 // Within 3e-7. Exactly 1 at 0, exactly 0 below -87 (so never a slow subnormal) and infinite above
-// 88. NaN stays NaN.
+// 89. NaN stays NaN.
 inline Vec exp(Vec x) {
   // Adding this rounds to an integer, and leaves that plus the exponent's bias in the low bits.
   constexpr float kRounder = 0x1.8p23F + 127;
   constexpr float kLn2High = 0x1.62e4p-1F;
   constexpr float kLn2Low = 0x1.7f7d1cp-20F;
-  const Vec limited = min(splat(89), max(splat(-88), x));
+  // From the highest power down, the polynomial of least error between -ln(2)/2 and ln(2)/2.
+  constexpr float kSeries[] = {0x1.0fa83p-7F,  0x1.573a58p-5F, 0x1.555a6ap-3F,
+                               0x1.fffdc6p-2F, 0x1.fffff6p-1F, 1};
+  // Large values are cut off, but not small ones: what comes of those is masked.
+  const Vec limited = min(splat(89), x);
   const Vec rounded = fma(0x1.715476p0F, limited, splat(kRounder));
   const Vec power = rounded - kRounder;
   const Vec rest = fma(-kLn2Low, power, fma(-kLn2High, power, limited));
-  Vec series = fma(1.F / 720, rest, splat(1.F / 120));
-  series = fma(series, rest, splat(1.F / 24));
-  series = fma(series, rest, splat(1.F / 6));
-  series = fma(series, rest, splat(0.5F));
-  series = fma(series, rest, splat(1));
-  series = fma(series, rest, splat(1));
-  const Vec result = series * bits_as<Vec>(bits_as<Bits>(rounded) << 23);
-  return x < -87.F ? Vec{} : result;
+  Vec series = splat(kSeries[0]);
+#pragma GCC unroll 5
+  for (int term = 1; term < 6; ++term) series = fma(series, rest, splat(kSeries[term]));
+  return x < -87.F ? Vec{} : series * bits_as<Vec>(bits_as<Bits>(rounded) << 23);
 }
 
 inline Vec sigmoid(Vec x) { return 1.F / (1.F + exp(-x)); }
