@@ -118,7 +118,9 @@ def main() -> None:
         "Sweep, forward and backward", "Sizes", "The worst", "Its share of its neighbours' rate"
     )
     for title, (make, sizes) in SWEEPS.items():
-        rates = [rate(make(size), clock) for size in sizes]
+        # Twice through, so that neither a cold start nor a busy spell passes for a cliff.
+        passes = ([rate(make(size), clock) for size in sizes] for _ in range(2))
+        rates = [max(both) for both in zip(*passes, strict=True)]
         share, worst = min(zip(shares(rates), sizes, strict=True))
         print_row(title, f"{len(sizes)}, from {sizes[0]} to {sizes[-1]}", worst, f"{share:.2f}")
         if arguments.rates:

@@ -32,6 +32,7 @@ PARTS = (
     "start-up",
     "patched",
     "kernels",
+    "bf16",
     "cliffs",
     "growth",
     "collectives",
@@ -76,7 +77,7 @@ def run_part(part: str, build: Path, rows: str, compiles: bool, scratch: Path) -
         patched.compare(build, "cpu")
     elif part == "kernels":
         kernels.compare_on_cpu(build, rows)
-    elif part in ("cliffs", "growth"):
+    elif part in ("bf16", "cliffs", "growth"):
         print(output_of([sys.executable, "-m", f"bench.{part}"], with_package(build)), end="")
     elif part == "collectives":
         collectives.compare(build, scratch)

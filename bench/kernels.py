@@ -3,6 +3,8 @@
 import json
 import math
 import statistics
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -12,8 +14,9 @@ from bench.processes import output_of
 from bench.rows import Row
 from bench.tables import print_header, print_row, spread
 
-REPEATS = 5
-LEAST_SECONDS = {"cpu": 0.15, "cuda": 0.02}
+REPEATS = {"cpu": 2, "cuda": 5}
+CPU_ROUNDS = 3
+LEAST_SECONDS = {"cpu": 0.1, "cuda": 0.02}
 # Both sides round, and one dot product only estimates the error.
 TOLERANCE = {"cpu": 2e-4, "cuda": 3e-2}
 REHEARSAL_SIZES = {"batch": 1, "heads": 1, "queries": 32, "keys": 112, "side": 4, "rows": 16}
@@ -27,7 +30,7 @@ def time_ours(
     options = {
         "filter": f"^{entry}/",
         "format": "json",
-        "repetitions": REPEATS,
+        "repetitions": REPEATS[device],
         "min_time": LEAST_SECONDS[device],
     }
     flags = [f"--benchmark_{key}={value}" for key, value in options.items()]
@@ -38,9 +41,9 @@ def time_ours(
     return [run["real_time"] for run in runs], fingerprints
 
 
-def time_theirs(
+def agreeing_peers(
     row: Row, mode: str, fingerprints: list[float], device: str, peer_device: str
-) -> dict[str, list[float]]:
+) -> dict[str, Callable[[], object]]:
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     peers = torch_ops.workloads(row, mode == "training", peer_device, dtype)
     errors = {}
@@ -55,11 +58,30 @@ def time_theirs(
         raise RuntimeError(
             f"{rows.title(row)}, {mode}: results differ from PyTorch's by {error:.1e}"
         )
+    return {name: peers[name].run for name in errors}
+
+
+def time_theirs(
+    peers: dict[str, Callable[[], object]], device: str, peer_device: str
+) -> dict[str, list[float]]:
     return {
-        name: torch_ops.milliseconds(peer.run, peer_device, REPEATS, LEAST_SECONDS[device])
-        for name, peer in peers.items()
-        if name in errors
+        name: torch_ops.milliseconds(run, peer_device, REPEATS[device], LEAST_SECONDS[device])
+        for name, run in peers.items()
     }
+
+
+def time_in_turn(
+    build: Path, index: int, row: Row, mode: str
+) -> tuple[list[float], dict[str, list[float]]]:
+    """On the CPU, where a busy spell of the machine should hit both sides."""
+    ours, theirs, peers = [], defaultdict(list), None
+    for _ in range(CPU_ROUNDS):
+        times, fingerprints = time_ours(build, "cpu", rows.CPU_SHAPES, f"{index}/{mode}")
+        ours += times
+        peers = peers or agreeing_peers(row, mode, fingerprints, "cpu", "cpu")
+        for name, times in time_theirs(peers, "cpu", "cpu").items():
+            theirs[name] += times
+    return ours, theirs
 
 
 def against_the_best(ours: list[float], theirs: dict[str, list[float]]) -> list[str]:
@@ -79,8 +101,7 @@ def compare_on_cpu(build: Path, pattern: str) -> None:
             heading, "halotile, ms", "PyTorch, ms", "Its layout", "Speed-up", "Of the limit"
         )
         for index, row in rows.chosen(rows.CPU_SHAPES, mode, pattern):
-            ours, fingerprints = time_ours(build, "cpu", rows.CPU_SHAPES, f"{index}/{mode}")
-            theirs = time_theirs(row, mode, fingerprints, "cpu", "cpu")
+            ours, theirs = time_in_turn(build, index, row, mode)
             products, moved = rows.work_on_cpu(row, mode)
             least, limit = max(
                 (products / most_products, "arithmetic"), (moved / most_bytes, "copy")
@@ -93,7 +114,7 @@ def copy_bytes_a_millisecond(device: str) -> float:
     source = torch.zeros(2**28 if device == "cuda" else 2**20, dtype=torch.uint8, device=device)
     target = torch.empty_like(source)
     times = torch_ops.milliseconds(
-        lambda: target.copy_(source), device, REPEATS, LEAST_SECONDS["cuda"]
+        lambda: target.copy_(source), device, REPEATS["cuda"], LEAST_SECONDS["cuda"]
     )
     return 2 * len(source) / statistics.median(times)
 
@@ -151,7 +172,11 @@ def compare_on_gpu(build: Path, pattern: str, scratch: Path, peer_device: str) -
             try:  # time on a GPU is scarce, so one row's failure must not cost the rest
                 ours, fingerprints = time_ours(build, "cuda", shapes, f"{index}/{mode}")
                 theirs = (
-                    time_theirs(row, mode, fingerprints, "cuda", peer_device)
+                    time_theirs(
+                        agreeing_peers(row, mode, fingerprints, "cuda", peer_device),
+                        "cuda",
+                        peer_device,
+                    )
                     if fingerprints
                     else {}
                 )

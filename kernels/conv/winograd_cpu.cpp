@@ -21,7 +21,7 @@ constexpr int64_t kChunkChannels = 128;
 constexpr int64_t kBlockOutputs = 64;
 constexpr int kSide = 6;  // of a transformed tile
 // Tiles in a run: enough to repay a transform of the weights, or few enough to stay in the cache.
-constexpr int64_t kLateTiles = 96, kEarlyTiles = 48;
+constexpr int64_t kLateTiles = 96, kEarlyTiles = 48, kNarrowTiles = 24;
 constexpr int64_t kMostEarlyWeights = int64_t{256} * 256;  // a tap
 
 // Enough tasks to keep the threads evenly busy. Each group transforms the inputs again.
@@ -42,7 +42,9 @@ class Winograd {
         transforms_(simd_table<WinogradKernels>(cpu)),
         tiling_(op),
         is_late_(op.inputs() * op.outputs() > kMostEarlyWeights || tiling_.count() <= kLateTiles),
-        runs_(Blocks::balanced(tiling_.count(), is_late_ ? kLateTiles : kEarlyTiles)),
+        runs_(Blocks::balanced(tiling_.count(), is_late_        ? kLateTiles
+                                                : is_narrow(op) ? kNarrowTiles
+                                                                : kEarlyTiles)),
         panel_(std::min(products_.panel, round_up(op.outputs(), products_.lanes))),
         blocks_(Blocks::balanced(op.outputs(), kBlockOutputs, panel_)),
         chunks_{op.inputs(), std::min(kChunkChannels, round_up(op.inputs(), kMaxLanes))},

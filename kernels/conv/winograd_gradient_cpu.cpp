@@ -15,7 +15,7 @@ namespace {
 
 using namespace winograd;
 
-constexpr int64_t kRunTiles = 64, kMostTilesOfOneRun = 256;
+constexpr int64_t kRunTiles = 64, kNarrowTiles = 32, kMostTilesOfOneRun = 256;
 constexpr int64_t kBlockChannels = 128, kOutputsOfOneRun = 48;
 
 class WinogradWeightGradient {
@@ -27,7 +27,9 @@ class WinogradWeightGradient {
         tiling_(op),
         is_one_run_(tiling_.count() <= kMostTilesOfOneRun &&
                     op.inputs() * op.outputs() > 128 * 128),
-        run_tiles_(std::min(tiling_.count(), is_one_run_ ? kMostTilesOfOneRun : kRunTiles)),
+        run_tiles_(std::min(tiling_.count(), is_one_run_     ? kMostTilesOfOneRun
+                                             : is_narrow(op) ? kNarrowTiles
+                                                             : kRunTiles)),
         input_blocks_(Blocks::balanced(op.inputs(), kBlockChannels, kMaxLanes)),
         output_blocks_(Blocks::balanced(
             op.outputs(), is_one_run_ ? kOutputsOfOneRun : kBlockChannels, kMaxLanes)),

@@ -8,6 +8,9 @@ namespace ht::winograd {
 
 constexpr int kTaps = 9;
 
+// Its weights cost little to read again, so shorter runs of tiles serve it better.
+inline bool is_narrow(const Correlation& op) { return op.inputs() * op.outputs() <= 128 * 64; }
+
 // An odd number of cache lines, so that the 36 points of a tile fall in different cache sets.
 inline int64_t point_stride(int64_t floats) {
   return (divide_up(floats, kMaxLanes) | 1) * kMaxLanes;

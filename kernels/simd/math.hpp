@@ -9,7 +9,7 @@ namespace ht {
 inline namespace HT_SIMD_NAME {
 
 // Within 3e-7. Exactly 1 at 0, exactly 0 below -87 (so never a slow subnormal) and infinite above
-// 89. NaN stays NaN.
+// 88. NaN stays NaN.
 inline Vec exp(Vec x) {
   // Adding this rounds to an integer, and leaves that plus the exponent's bias in the low bits.
   constexpr float kRounder = 0x1.8p23F + 127;
