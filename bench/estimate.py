@@ -17,6 +17,8 @@ from bench.tables import print_header, print_row
 
 Line = dict[str, Any]
 
+# Copies and memsets come with their bytes, and the rest are too small to count.
+UNDESCRIBED = "^copy$|^memset$|draw|embed|mse_loss|take_root"
 TITLES = {
     "conv.*sm90": "Convolution, Hopper's kernels",
     "conv.*": "Convolution, 1x1 or of few channels",
@@ -46,10 +48,7 @@ class Work:
         moving = self.bytes / h100_rates.SLOWER_BYTES.get(self.kind, h100_rates.BYTES_A_SECOND)
         multiplying = 0.0
         if self.multiply_adds > 0:
-            kind = h100_rates.KINDS[self.kind]
-            multiplying = (
-                self.multiply_adds / kind.rate(self.sizes) / (kind.steady if steady else 1)
-            )
+            multiplying = self.multiply_adds * h100_rates.pace(self.kind, self.sizes, steady)
         return len(self.lines) * h100_rates.LAUNCH_SECONDS + max(moving, multiplying)
 
 
@@ -61,6 +60,8 @@ def works_of(timeline: Iterable[Line]) -> list[Work]:
         if line["what"] == "transfer":
             continue
         if not notes or line["bytes"] > 0:
+            if not re.search(UNDESCRIBED, line["what"]):
+                raise ValueError(f"{line['what']} says nothing of its work; give it a Work")
             moved = line["bytes"] * (2 if line["what"] == "copy" else 1)
             found[index] = Work(line["what"], moved, lines=[line])
             continue

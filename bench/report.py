@@ -18,6 +18,7 @@ class Target:
     rows: str  # a pattern for their first cells
     speed_up: float  # of the geometric mean
     least: float = 0  # of any row
+    table: str = ""  # a pattern for its first heading
 
 
 TARGETS = [
@@ -27,11 +28,13 @@ TARGETS = [
     Target("SD2 step, ht.patch", "sd2", r"ht\.patch", 1.6),
     Target("Wan decode", "vae", r"Wan decode", 2),
     Target("DC-AE decode", "vae", r"DC decode", 2),
-    Target("3x3 convolution", "kernels", r"conv 3x3", 1.5, 1),
-    Target("Attention", "kernels", r"attention", 1.3, 1),
-    Target("GroupNorm + SiLU", "kernels", r"group_norm", 2),
-    Target("adaLN", "kernels", r"layer_norm", 2),
-    Target("Depthwise", "kernels", r"conv depthwise", 2),
+    Target("3x3 convolution, forward", "kernels", r"conv 3x3", 1.5, 1, "Forward$"),
+    Target("3x3 convolution, with backward", "kernels", r"conv 3x3", 1.5, 1, "Forward and"),
+    Target("Attention, forward", "kernels", r"attention", 1.3, 1, "Forward$"),
+    Target("Attention, with backward", "kernels", r"attention", 1.3, 1, "Forward and"),
+    Target("GroupNorm + SiLU", "kernels", r"group_norm", 2, 2),
+    Target("adaLN", "kernels", r"layer_norm", 2, 2),
+    Target("Depthwise", "kernels", r"conv depthwise", 2, 2),
 ]
 
 
@@ -40,7 +43,6 @@ def block_of(text: str, part: str) -> re.Match[str] | None:
 
 
 def with_block(text: str, part: str, contents: str) -> str:
-    """A part that has no markers is not kept."""
     block = block_of(text, part)
     return f"{text[: block.start()]}{contents.strip()}\n{text[block.end() :]}" if block else text
 
@@ -51,7 +53,7 @@ def speed_ups(text: str, target: Target) -> list[float]:
     for line in block[0].splitlines() if block else []:
         cells = [cell.strip() for cell in line.strip("|").split("|")]
         if "Speed-up" in cells:
-            column = cells.index("Speed-up")
+            column = cells.index("Speed-up") if re.match(target.table, cells[0]) else None
         elif column is not None and len(cells) > column and re.match(target.rows, cells[0]):
             found.append(float(cells[column].removesuffix("x")))
     return found
@@ -75,7 +77,7 @@ def print_targets(text: str) -> None:
 
 def draw(text: str, picture: Path) -> None:
     measured = [(each, ratios) for each in TARGETS if (ratios := speed_ups(text, each))]
-    figure, axes = plt.subplots(figsize=(8, 4.2), layout="constrained")
+    figure, axes = plt.subplots(figsize=(8, 4.6), layout="constrained")
     places = range(len(measured))
     means = [statistics.geometric_mean(ratios) for _, ratios in measured]
     axes.barh(places, means, color="#9ecae1", label="geometric mean")
@@ -93,6 +95,9 @@ def draw(text: str, picture: Path) -> None:
 
 
 def update(page: Path, part: str, machine: str, tables: str) -> None:
+    if block_of(page.read_text(), part) is None:
+        print(f"\n{page} has no markers for {part}, and stays as it is")
+        return
     text = with_block(page.read_text(), part, f"{machine}\n{tables}")
     with captured(echo=False) as targets:
         print_targets(text)

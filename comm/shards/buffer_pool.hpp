@@ -23,8 +23,6 @@ class BufferPool {
     return oldest.data;
   }
 
-  size_t count() const { return buffers_.size(); }
-
   void give_back(std::byte* data, Marker free_after) {
     returned_.push_back({data, std::move(free_after)});
   }

@@ -39,10 +39,9 @@ void Shards::overwrite_gradients(int index, bool is_first, Stream& stream) {
     unit.whole_gradients = unit.sums;
     return;
   }
-  // The gaps between parameters travel too, and nothing else writes them.
-  const size_t known = gradient_pool_.count();
   unit.whole_gradients = gradient_pool_.take(stream);
-  if (gradient_pool_.count() > known)
+  // The gaps between parameters travel too. Any value will do there, but not unwritten memory.
+  if (written_buffers_.insert(unit.whole_gradients).second)
     stream.clear(unit.whole_gradients, layout_.largest(kGradients));
   unit.replaces_sums = is_first;
 }
@@ -61,6 +60,7 @@ void Shards::reduce_gradients(int index, int contributors, Stream& stream) {
   group_.check_usable(stream);
   if (unit.whole_gradients == unit.sums && sum_bytes(index) > 0) {
     unit.whole_gradients = nullptr;
+    last_reduction_ = stream.record();
     return mark_used(index, {});
   }
   std::vector<int> ranks(contributors);

@@ -1,6 +1,8 @@
 // Sharded parameters: this rank's storage, and the whole units that come and go.
 #pragma once
 
+#include <set>
+
 #include "comm/shards/agenda.hpp"
 #include "comm/shards/buffer_pool.hpp"
 #include "comm/shards/norm.hpp"
@@ -86,8 +88,9 @@ class Shards : Agenda::Client {
   std::vector<Unit> units_;
   std::vector<uint8_t> is_used_;  // by parameter
   BufferPool value_pool_, gradient_pool_;
-  Allocator::Buffer staging_;         // for a part that is packed only for other ranks
-  std::byte* destination_ = nullptr;  // of this rank's request
+  std::set<std::byte*> written_buffers_;  // of the latter
+  Allocator::Buffer staging_;             // for a part that is packed only for other ranks
+  std::byte* destination_ = nullptr;      // of this rank's request
   ShardedNorm norm_;
 
   Marker last_gather_, last_reduction_;

@@ -167,8 +167,10 @@ TEST_P(FaultyRank, M2_KilledInMidCall) {
 TEST_P(FaultyRank, M2_ExitsWithoutLeaving) {
   Processes(3, [&](int index) {
     const Rank rank(place(index));
-    if (index == culprit) _exit(0);
-    expect_group_failure(rank, all_reduce(rank), HT_RANK_FAILED, {blame("of 3 died")});
+    // After one call, so that the others are past joining, where they would hear of it as well.
+    if (index == culprit) _exit(all_reduce(rank) == HT_OK ? 0 : 1);
+    expect_group_failure(rank, all_reduce_until_failure(rank), HT_RANK_FAILED,
+                         {blame("of 3 died")});
   });
 }
 

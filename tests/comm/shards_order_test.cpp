@@ -156,6 +156,19 @@ TEST(ShardOrder, SettlingOnAnotherStreamFollowsTheOffersAndTheGathers) {
   });
 }
 
+TEST(ShardOrder, ALoneRanksFirstGradientsFollowEarlierReductionsAndPrecedeTheNorm) {
+  run_shuffled(1, [](Rank& rank) {
+    const Shards shards(rank, plain_units(1));
+    const Stream computing = rank.another_stream();
+    shards.add_gradient(0, 5, 1);
+    check(ht_shards_overwrite_gradients(shards, 0, 1, computing));
+    check(ht_fill(1, shards.whole(0, HT_SHARD_GRADIENT), computing));
+    check(ht_shards_reduce_gradients(shards, 0, 1, computing));
+    EXPECT_EQ(finish_with_norm(rank, shards), kNormOfOnes);
+    computing.sync();
+  });
+}
+
 TEST(ShardOrder, DestroyWaitsForTheTransfersAndTheNorm) {
   run_shuffled(2, [](Rank& rank) {
     const Tensor norm(HT_FLOAT32, {1});

@@ -57,6 +57,7 @@ void Turns::collect(Value value, Band band, int64_t round, Share& share) const {
   const auto note = [&](auto... facts) {
     ((share.form = add_to_digest(share.form, static_cast<uint64_t>(facts))), ...);
   };
+  // An op's scratch may depend on its frame only where its needs do, as at a video's start.
   note(graph_[value].origin, band.rows.count, band.rows.first % kWinogradTile);
   share.work.emplace_back(value, band.rows.count);
   const int first_of_team = share.owner - share.owner % tiling_.mesh().spatial;

@@ -11,6 +11,7 @@
 
 #include "tests/gpusim/runtime/cudnn_convolution.hpp"
 #include "tests/gpusim/runtime/library.hpp"
+#include "tests/gpusim/runtime/timeline.hpp"
 
 using namespace gpusim;
 
@@ -242,7 +243,7 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
   const cudaError_t error = call([&] {
     device_span(std::bit_cast<void*>(pack.number(CUDNN_ATTR_VARIANT_PACK_WORKSPACE)),
                 kWorkspaceBytes, work.device, "cuDNN");
-    stream_for_library(handle->stream, work.device, "cuDNN").submit(work);
+    stream_for_library(handle->stream, work.device, "cuDNN").submit(on_timeline("cuDNN", 0, work));
   });
   return error == cudaSuccess ? CUDNN_STATUS_SUCCESS : CUDNN_STATUS_EXECUTION_FAILED;
 }
