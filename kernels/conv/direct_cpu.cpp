@@ -22,6 +22,14 @@ Range in_group(Range channels, int64_t group, int64_t group_size) {
   return {group * group_size + channels.first, channels.count};
 }
 
+// Its products are over before a table of lines could fetch their outputs. So a block is part of
+// one row, whose outputs can be fetched as an array, at twice the pace.
+bool is_shallow(const Correlation& op) {
+  return op.taps_h() * op.taps_w() * op.inputs() <= 48 &&
+         op.y.shape[2] > Patches::kBlockPixels / 2 && op.y.dtype == DType::f32 &&
+         op.y.strides[3] == 1 && op.y.strides[2] == op.outputs();
+}
+
 class Direct {
  public:
   Direct(const Correlation& op, Cpu cpu)
@@ -29,7 +37,8 @@ class Direct {
         cpu_(cpu),
         products_(simd_table<ProductKernels>(cpu)),
         tiles_(simd_table<TileKernels>(cpu)),
-        patches_(op),
+        patches_(op, Patches::kBlockPixels,
+                 is_shallow(op) ? Patches::kBlockPixels : Patches::kBlockWidth),
         paired_(multiplies_pairs(cpu, op.x.dtype) && op.w.dtype == op.x.dtype &&
                 op.inputs() % 2 == 0),
         panels_{op.outputs(), std::min(products_.panel, round_up(op.outputs(), products_.lanes))},
@@ -126,6 +135,7 @@ class Direct {
         const Lines next_w = place.outputs.end() < outputs.end()
                                  ? lines.w.at(group, place.outputs.end(), 0, 0, chunk.first)
                                  : lines.w.at(group, outputs.first, 0, 0, chunk.end());
+        const int64_t share = is_shallow(op_) ? cols.count * op_.outputs() / panels_.count() : 0;
         products_.multiply(
             {.a = patch,
              .a_rows = windows,
@@ -141,8 +151,11 @@ class Direct {
              .segments = op_.taps_h(),
              .a_segment = line,
              .b_segment = depth * panels_.size,
+             .next = reinterpret_cast<const float*>(op_.y.at(sample, rows.first, cols.first)) +
+                     share * (place.outputs.first / panels_.size),
+             .next_floats = share,
              .later = packs_late_ ? next_w : next_x.part(first / panels_.size, panels),
-             .after_that = next_y.part(first / panels_.size, panels)});
+             .after_that = share > 0 ? Lines{} : next_y.part(first / panels_.size, panels)});
       }
     }
 

@@ -10,10 +10,10 @@ namespace ht {
 
 class Patches {
  public:
-  static constexpr int64_t kBlockPixels = 224;
+  static constexpr int64_t kBlockPixels = 224, kBlockWidth = 64;
 
   explicit Patches(const Correlation& op, int64_t most_pixels = kBlockPixels,
-                   int64_t most_width = 64) {
+                   int64_t most_width = kBlockWidth) {
     constexpr int64_t kChunkDepth = 576;  // taps times channels
     const int64_t pixels =
         std::clamp<int64_t>(4 * most_pixels / (op.stride_h * op.stride_w), 1, most_pixels);

@@ -168,8 +168,9 @@ TEST_P(FaultyRank, M2_ExitsWithoutLeaving) {
   Processes(3, [&](int index) {
     const Rank rank(place(index));
     // After one call, so that the others are past joining, where they would hear of it as well.
-    if (index == culprit) _exit(all_reduce(rank) == HT_OK ? 0 : 1);
-    expect_group_failure(rank, all_reduce_until_failure(rank), HT_RANK_FAILED,
+    const ht_status first = all_reduce(rank);
+    if (index == culprit) _exit(first == HT_OK ? 0 : 1);
+    expect_group_failure(rank, first == HT_OK ? all_reduce(rank) : first, HT_RANK_FAILED,
                          {blame("of 3 died")});
   });
 }

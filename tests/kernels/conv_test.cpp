@@ -11,6 +11,8 @@ namespace {
 constexpr ConvCase kCases[] = {
     {"single_pixel", {1, 1, 1, 32}, {8, 3, 3}, {1, 1, 1, 1}},
     {"rgb_input", {2, 16, 16, 3}, {64, 3, 3}, {1, 1, 1, 1}},
+    {"rgb_input_in_long_rows", {1, 3, 230, 3}, {68, 3, 3}, {1, 1, 1, 1}},
+    {"biases_past_the_chunk", {2, 2, 3, 2}, {530, 1, 1}},
     {"rgb_output", {2, 9, 9, 128}, {3, 3, 3}, {1, 1, 1, 1}},
     {"few_outputs_past_the_blocks", {1, 18, 35, 17}, {4, 2, 3}, {1, 0, 3, 2}},
     {"pointwise_past_the_channel_blocks", {1, 5, 5, 257}, {259, 1, 1}},
