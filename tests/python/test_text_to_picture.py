@@ -152,7 +152,9 @@ def test_the_manuals_commands_learn_real_photographs(tmp_path):
         "sample", tmp_path / "runs/photos", "--out", f"{tmp_path}/made/", *options, timeout=600
     )
     real, made = (
-        np.stack([Image.open(each) for each in sorted((tmp_path / name).iterdir())]).astype(float)
+        np.stack([Image.open(each) for each in sorted((tmp_path / name).glob("*.png"))]).astype(
+            float
+        )
         for name in ("real", "made")
     )
     nearest = np.abs(made[:, None] - real[None]).mean((2, 3, 4)).argmin(1)
