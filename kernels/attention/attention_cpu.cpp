@@ -3,7 +3,7 @@
 // Layout   Scores, outputs and dq are held transposed, a column a query. Keys and values are then
 //          the micro-kernel's broadcast operand, and need no transposing.
 // Order    A query adds up key blocks in order, and a key adds up query blocks in order. Backward
-//          does a head in one task when there are enough heads, and otherwise does dq and dk, dv
+//          does a head in one task. For heads that would leave threads idle, it does dq and dk, dv
 //          in separate tasks that each work out the scores; both ways give the same bits.
 #include <limits>
 
@@ -42,6 +42,9 @@ struct Rows {
   const float* data;
   int64_t stride, dims;
 };
+
+// Which of the two will be added up over the keys.
+enum class Summed : uint8_t { keys, values, neither };
 
 struct Scored {
   ScoreTile tile;
@@ -94,11 +97,12 @@ class Scorer {
     softmax.scale({scratch[query_columns], op.key_dim(), queries.count}, op.desc.scale);
   }
 
-  // Where they lie, if the micro-kernel can read them there.
-  Rows rows_of(const View& view, Head head, Range keys, float* spare) const {
+  // Where they lie, if the micro-kernel can read them there. A dot product reads a few rows at a
+  // time, but a sum over keys goes down them all.
+  Rows rows_of(const View& view, Head head, Range keys, bool is_summed, float* spare) const {
     const Matrix given = head.rows(view, keys);
     const int64_t dims = view.shape[3];
-    if (given.is_plain() && !crowds_the_cache(given.row_stride))
+    if (given.is_plain() && !(is_summed && crowds_the_cache(given.row_stride)))
       return {reinterpret_cast<const float*>(given.data), given.row_stride, dims};
     tiles.pack(given, spare, packed_stride(dims), keys.count, dims);
     return {spare, packed_stride(dims), dims};
@@ -135,10 +139,10 @@ class Scorer {
   }
 
   // Needs query_columns.
-  Scored score(Scratch scratch, Head head, Range queries, Range keys) const {
+  Scored score(Scratch scratch, Head head, Range queries, Range keys, Summed summed) const {
     const ScoreTile tile{scratch[scores], keys.count, queries.count};
-    const Scored scored{tile, rows_of(op.k, head, keys, scratch[key_rows]),
-                        rows_of(op.v, head, keys, scratch[value_rows])};
+    const Scored scored{tile, rows_of(op.k, head, keys, summed == Summed::keys, scratch[key_rows]),
+                        rows_of(op.v, head, keys, summed == Summed::values, scratch[value_rows])};
     dot_products(scored.keys, scratch[query_columns], tile,
                  keys.end() < op.keys() ? head.lines(key_lines, keys.end())
                                         : head.lines(query_lines, queries.end()));
@@ -186,7 +190,8 @@ class Forward : public Scorer {
 
     const Blocks key_blocks{visible_keys(queries), kKeyBlock};
     for (int64_t block = 0; block < key_blocks.count(); ++block) {
-      const auto [tile, keys, values] = score(scratch, head, queries, key_blocks[block]);
+      const auto [tile, keys, values] =
+          score(scratch, head, queries, key_blocks[block], Summed::values);
       softmax.absorb(tile, running);
       add_over_keys(values, tile, running.out,
                     block + 1 < key_blocks.count()
@@ -213,35 +218,32 @@ class Backward : public Scorer {
         dk_(backward.dk),
         dv_(backward.dv),
         wanted_{backward.wants_dq, backward.wants_dk_and_dv},
-        // Splitting a head takes 7 matrix products in place of 5.
-        splits_(!wanted_.dq || !wanted_.dkv || 5 * round_up(heads(), cpu.threads) > 7 * heads()),
-        key_spans_{op.keys(), splits_ ? 4 * kKeyBlock : std::max<int64_t>(op.keys(), 1)},
+        whole_heads_(count_whole_heads()),
+        key_spans_{op.keys(), 4 * kKeyBlock},
         query_rows_(reserve(kQueryBlock * key_stride)),
         dout_rows_(reserve(kQueryBlock * value_stride)),
         dout_columns_(reserve(op.value_dim() * kQueryBlock)),
         dq_columns_(reserve(std::max(op.key_dim(), op.value_dim()) * kQueryBlock)),
         gradients_(reserve(kKeyBlock * kQueryBlock)),
-        dk_rows_(reserve(key_spans_.size * key_stride)),
-        dv_rows_(reserve(key_spans_.size * value_stride)) {}
+        dk_rows_(reserve(keys_a_task() * key_stride)),
+        dv_rows_(reserve(keys_a_task() * value_stride)) {}
 
   void operator()(std::byte* workspace) const {
     const Range all_keys{0, op.keys()};
-    if (!splits_) {
-      cpu.parallel_for(heads(), [&](int64_t task, int thread) {
-        sweep_queries({workspace, thread}, head(task), all_keys, true);
-      });
-      return;
-    }
     const int64_t tasks_a_head = key_spans_.count() + query_blocks.count();
-    cpu.parallel_for(heads() * tasks_a_head, [&](int64_t task, int thread) {
-      const int64_t part = task % tasks_a_head;
-      const bool is_for_keys = part < key_spans_.count();
-      if (!(is_for_keys ? wanted_.dkv : wanted_.dq)) return;
-      if (is_for_keys)
-        sweep_queries({workspace, thread}, head(task / tasks_a_head), key_spans_[part], false);
-      else
-        sweep_keys({workspace, thread}, head(task / tasks_a_head),
-                   query_blocks[part - key_spans_.count()], all_keys, {.dq = true, .dkv = false});
+    const int64_t tasks = whole_heads_ + (heads() - whole_heads_) * tasks_a_head;
+    cpu.parallel_for(tasks, [&](int64_t task, int thread) {
+      const Scratch scratch{workspace, thread};
+      if (task < whole_heads_) return sweep_queries(scratch, head(task), all_keys, true);
+      Digits digits(task - whole_heads_);
+      const int64_t part = digits.take(tasks_a_head);
+      const Head split = head(whole_heads_ + digits.rest());
+      if (part < key_spans_.count()) {
+        if (wanted_.dkv) sweep_queries(scratch, split, key_spans_[part], false);
+      } else if (wanted_.dq) {
+        sweep_keys(scratch, split, query_blocks[part - key_spans_.count()], all_keys,
+                   {.dq = true, .dkv = false});
+      }
     });
   }
 
@@ -249,6 +251,15 @@ class Backward : public Scorer {
   struct Wanted {
     bool dq, dkv;
   };
+
+  // Splitting a head takes 7 matrix products in place of 5.
+  int64_t count_whole_heads() const {
+    if (!wanted_.dq || !wanted_.dkv) return 0;
+    const int64_t last_round = heads() % cpu.threads;
+    return 7 * last_round < int64_t{5} * cpu.threads ? heads() - last_round : heads();
+  }
+
+  int64_t keys_a_task() const { return whole_heads_ > 0 ? op.keys() : key_spans_.size; }
 
   // Writes dk and dv for the keys, and dq too if they are all the keys.
   void sweep_queries(Scratch scratch, Head head, Range keys, bool wants_dq) const {
@@ -283,7 +294,8 @@ class Backward : public Scorer {
     const int64_t end = std::min(span.end(), visible_keys(queries));
     for (int64_t first = span.first; first < end; first += kKeyBlock) {
       const auto [tile, keys, values] =
-          score(scratch, head, queries, {first, std::min(kKeyBlock, end - first)});
+          score(scratch, head, queries, {first, std::min(kKeyBlock, end - first)},
+                wanted.dq ? Summed::keys : Summed::neither);
       const ScoreTile gradients{scratch[gradients_], tile.keys, tile.queries};
       dot_products(values, scratch[dout_columns_], gradients,
                    head.lines(value_lines, first + kKeyBlock));
@@ -319,7 +331,7 @@ class Backward : public Scorer {
 
   View dout_, dq_, dk_, dv_;
   Wanted wanted_;
-  bool splits_;
+  int64_t whole_heads_;
   Blocks key_spans_;
   Slot<float> query_rows_, dout_rows_, dout_columns_, dq_columns_, gradients_, dk_rows_, dv_rows_;
 };

@@ -142,8 +142,13 @@ inline HalfBits to_bf16(Vec x) {
 }
 
 // If either is NaN, these give `b`.
+#if defined(HT_SIMD_AVX2)  // where GCC would compare a constant and blend
+inline Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+inline Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+#else
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
+#endif
 
 inline Vec lane_indices() {
   Vec indices{};
