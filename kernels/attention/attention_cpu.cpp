@@ -76,7 +76,7 @@ class Scorer {
   size_t workspace_bytes() const { return layout.bytes(); }
 
  protected:
-  Slot<float> reserve(int64_t floats) { return layout.reserve(floats, cpu.threads); }
+  Slot<float> reserve(int64_t floats) { return reserve_each(layout, floats, cpu); }
   int64_t heads() const { return op.q.shape[0] * op.q.shape[1]; }
   Head head(int64_t index) const { return {index / op.q.shape[1], index % op.q.shape[1]}; }
 

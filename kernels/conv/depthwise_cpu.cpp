@@ -48,7 +48,7 @@ Plan plan_depthwise(const Correlation& op, Cpu cpu) {
   const int64_t stride = cut.chunks.size;
   WorkspaceLayout layout;
   const auto weights = layout.reserve(cut.taps * stride, cut.chunks.count());
-  const auto biases_slot = layout.reserve(stride, cpu.threads);
+  const auto biases_slot = reserve_each(layout, stride, cpu);
 
   const auto run = [=](std::byte* workspace) {
     const auto& tiles = simd_table<TileKernels>(cpu);
@@ -82,8 +82,8 @@ Plan plan_depthwise_weight_gradient(const Correlation& op, Cpu cpu) {
   WorkspaceLayout layout;
   const Slabs slabs(op, op.y.shape[0] * cut.blocks.count(),
                     cut.blocks.rows.size * cut.blocks.cols.size, cut.chunks.count(), layout);
-  const auto block_slot = layout.reserve(cut.taps * stride, cpu.threads);
-  const auto sums_slot = layout.reserve(cut.taps * stride, cpu.threads);
+  const auto block_slot = reserve_each(layout, cut.taps * stride, cpu);
+  const auto sums_slot = reserve_each(layout, cut.taps * stride, cpu);
 
   const auto run = [=](std::byte* workspace) {
     const auto& tiles = simd_table<TileKernels>(cpu);

@@ -47,12 +47,12 @@ class Direct {
     const int64_t pixels = patches_.blocks.rows.size * patches_.blocks.cols.size;
     const int64_t channel_floats = op.taps_h() * op.taps_w() * panels_.size;
     weights_ = packs_late_
-                   ? layout_.reserve(patches_.chunks.size * channel_floats, cpu.threads)
+                   ? reserve_each(layout_, patches_.chunks.size * channel_floats, cpu)
                    : layout_.reserve(op.inputs() * channel_floats, op.groups() * panels_.count());
     weight_blocks_ = {op.w, panels_.size, patches_.chunks.size, cpu, layout_};
-    patch_ = layout_.reserve(patches_.floats, cpu.threads);
-    sums_ = layout_.reserve(pixels * output_blocks_.size, cpu.threads);
-    biases_ = layout_.reserve(output_blocks_.size, cpu.threads);
+    patch_ = reserve_each(layout_, patches_.floats, cpu);
+    sums_ = reserve_each(layout_, pixels * output_blocks_.size, cpu);
+    biases_ = reserve_each(layout_, output_blocks_.size, cpu);
   }
 
   size_t workspace_bytes() const { return layout_.bytes(); }
@@ -193,10 +193,10 @@ class DirectWeightGradient {
                layout_),
         dy_stride_(round_up(output_blocks_.size, kMaxLanes)),
         sums_stride_(round_up(op.taps_w() * patches_.chunks.size, kMaxLanes)) {
-    patch_ = layout_.reserve(patches_.floats, cpu.threads);
+    patch_ = reserve_each(layout_, patches_.floats, cpu);
     weight_blocks_ = {op.w, output_blocks_.size, patches_.chunks.size, cpu, layout_};
-    dy_ = layout_.reserve(block_pixels() * dy_stride_, cpu.threads);
-    sums_ = layout_.reserve(op.taps_h() * output_blocks_.size * sums_stride_, cpu.threads);
+    dy_ = reserve_each(layout_, block_pixels() * dy_stride_, cpu);
+    sums_ = reserve_each(layout_, op.taps_h() * output_blocks_.size * sums_stride_, cpu);
   }
 
   size_t workspace_bytes() const { return layout_.bytes(); }

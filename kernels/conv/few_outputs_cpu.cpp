@@ -25,10 +25,10 @@ class FewOutputs {
         stride_(round_up(columns_, kMaxLanes) + kMaxLanes) {
     weights_ = layout_.reserve(op.inputs() * stride_);
     weight_blocks_ = {op.w, op.outputs(), op.inputs(), cpu, layout_};
-    patch_ = layout_.reserve(patches_.floats, cpu.threads);
-    parts_ = layout_.reserve(patches_.height * patches_.width * stride_, cpu.threads);
-    sums_ = layout_.reserve(patches_.blocks.cols.size * kMaxLanes, cpu.threads);
-    biases_ = layout_.reserve(kMaxLanes, cpu.threads);
+    patch_ = reserve_each(layout_, patches_.floats, cpu);
+    parts_ = reserve_each(layout_, patches_.height * patches_.width * stride_, cpu);
+    sums_ = reserve_each(layout_, patches_.blocks.cols.size * kMaxLanes, cpu);
+    biases_ = reserve_each(layout_, kMaxLanes, cpu);
   }
 
   size_t workspace_bytes() const { return layout_.bytes(); }

@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "kernels/simd/scratch.hpp"
 #include "kernels/simd/tiles.hpp"
 
 namespace ht {
@@ -70,7 +71,7 @@ WeightBlocks::WeightBlocks(const View& w, int64_t outputs, int64_t inputs, Cpu c
     : cpu_(cpu) {
   if (!inner_channel(w)) return;
   const int64_t channels = round_up(outputs, kMaxLanes) * round_up(inputs, kMaxLanes);
-  relay_ = layout.reserve(w.shape[kRows] * w.shape[kColumns] * channels, cpu.threads);
+  relay_ = reserve_each(layout, w.shape[kRows] * w.shape[kColumns] * channels, cpu);
 }
 
 void WeightBlocks::pack(const View& w, Place place, Packed to, std::byte* workspace,

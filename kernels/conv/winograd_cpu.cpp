@@ -53,16 +53,16 @@ class Winograd {
         weight_points_(point_stride((is_late_ ? chunks_.size : op.inputs()) * blocks_.size)),
         input_points_(point_stride(runs_.size * chunks_.size * chunks_.count())),
         sum_points_(point_stride(runs_.size * blocks_.size)) {
-    weights_ = is_late_ ? layout_.reserve(kSide * weight_points_, cpu.threads)
+    weights_ = is_late_ ? reserve_each(layout_, kSide * weight_points_, cpu)
                         : layout_.reserve(kWinogradPoints * weight_points_, blocks_.count());
-    inputs_ = layout_.reserve(kWinogradPoints * input_points_, cpu.threads);
-    sums_ = layout_.reserve(kWinogradPoints * sum_points_, cpu.threads);
-    taps_ = layout_.reserve(kTaps * tap_stride_, cpu.threads);
+    inputs_ = reserve_each(layout_, kWinogradPoints * input_points_, cpu);
+    sums_ = reserve_each(layout_, kWinogradPoints * sum_points_, cpu);
+    taps_ = reserve_each(layout_, kTaps * tap_stride_, cpu);
     const bool runs_along_inputs = std::abs(op.w.strides[4]) < std::abs(op.w.strides[1]);
     piece_outputs_ = runs_along_inputs ? products_.lanes : panel_;
     piece_inputs_ = runs_along_inputs ? chunks_.size : kMaxLanes;
     weight_blocks_ = {op.w, panel_, chunks_.size, cpu, layout_};
-    biases_ = layout_.reserve(blocks_.size, cpu.threads);
+    biases_ = reserve_each(layout_, blocks_.size, cpu);
   }
 
   size_t workspace_bytes() const { return layout_.bytes(); }

@@ -39,10 +39,10 @@ class WinogradWeightGradient {
         x_points_(point_stride(run_tiles_ * input_blocks_.size)),
         dy_points_(point_stride(run_tiles_ * output_blocks_.size)),
         sum_points_(point_stride(output_blocks_.size * input_blocks_.size)) {
-    x_ = layout_.reserve(kWinogradPoints * x_points_, cpu.threads);
-    dy_ = layout_.reserve(kWinogradPoints * dy_points_, cpu.threads);
-    sums_ = layout_.reserve(kWinogradPoints * sum_points_, cpu.threads);
-    taps_ = layout_.reserve(kMaxLanes * kTaps * input_blocks_.size, cpu.threads);
+    x_ = reserve_each(layout_, kWinogradPoints * x_points_, cpu);
+    dy_ = reserve_each(layout_, kWinogradPoints * dy_points_, cpu);
+    sums_ = reserve_each(layout_, kWinogradPoints * sum_points_, cpu);
+    taps_ = reserve_each(layout_, kMaxLanes * kTaps * input_blocks_.size, cpu);
     weight_blocks_ = {op.w, kMaxLanes, input_blocks_.size, cpu, layout_};
   }
 

@@ -3,6 +3,7 @@
 // Order    Slices of K have a fixed size, so a row's bits depend on neither M nor the blocking.
 #include "kernels/gemm/gemm.hpp"
 #include "kernels/simd/product.hpp"
+#include "kernels/simd/scratch.hpp"
 #include "kernels/simd/tiles.hpp"
 
 namespace ht {
@@ -25,10 +26,10 @@ Plan plan_on_cpu(const Gemm& gemm, Cpu cpu) {
   const bool paired = multiplies_pairs(cpu, gemm.a.dtype);
 
   WorkspaceLayout layout;
-  const auto a_slot = layout.reserve(row_blocks.size * a_stride, cpu.threads);
-  const auto b_slot = layout.reserve(depth * products.panel, cpu.threads);
-  const auto sums_slot = layout.reserve(row_blocks.size * col_blocks.size, cpu.threads);
-  const auto bias_slot = layout.reserve(col_blocks.size, cpu.threads);
+  const auto a_slot = reserve_each(layout, row_blocks.size * a_stride, cpu);
+  const auto b_slot = reserve_each(layout, depth * products.panel, cpu);
+  const auto sums_slot = reserve_each(layout, row_blocks.size * col_blocks.size, cpu);
+  const auto bias_slot = reserve_each(layout, col_blocks.size, cpu);
 
   const auto run = [=, &products, &tiles](std::byte* workspace) {
     const LinePattern a_lines(gemm.a, {row_blocks.size, depth});

@@ -1,5 +1,6 @@
 // Cuts each sample into runs of rows, by its shape alone.
 #include "kernels/layer_norm/layer_norm_simd.hpp"
+#include "kernels/simd/scratch.hpp"
 
 namespace ht {
 namespace {
@@ -16,7 +17,7 @@ Plan plan_on_cpu(const LayerNorm& op, Cpu cpu) {
   const Blocks runs = runs_of(op, 16);
   const int64_t pitch = NormRows::pitch_for(op.channels());
   WorkspaceLayout layout;
-  const auto scratch = layout.reserve(NormRows::kScratchRows * pitch, cpu.threads);
+  const auto scratch = reserve_each(layout, NormRows::kScratchRows * pitch, cpu);
   return {layout.bytes(), [=](std::byte* workspace) {
             cpu.parallel_for(op.samples() * runs.count(), [&](int64_t task, int thread) {
               simd_table<LayerNormKernels>(cpu).forward(
@@ -31,7 +32,7 @@ Plan plan_on_cpu(const LayerNormBackward& op, Cpu cpu) {
   const int64_t pitch = NormRows::pitch_for(op.norm.channels()),
                 tasks = op.norm.samples() * runs.count();
   WorkspaceLayout layout;
-  const auto scratch = layout.reserve(NormRows::kScratchRows * pitch, cpu.threads);
+  const auto scratch = reserve_each(layout, NormRows::kScratchRows * pitch, cpu);
   const auto sums = layout.reserve(kChannelSums * pitch, tasks);
   return {layout.bytes(), [=](std::byte* workspace) {
             const auto& kernels = simd_table<LayerNormKernels>(cpu);

@@ -2,6 +2,7 @@
 #include "kernels/elementwise/elementwise_simd.hpp"
 #include "kernels/linear_attention/linear_attention.hpp"
 #include "kernels/simd/product.hpp"
+#include "kernels/simd/scratch.hpp"
 #include "kernels/simd/tiles.hpp"
 
 namespace ht {
@@ -171,7 +172,7 @@ class Head {
 
 Plan plan_on_cpu(const LinearAttention& op, Cpu cpu) {
   WorkspaceLayout layout;
-  const auto scratch = layout.reserve(kSquares * kSquare, cpu.threads);
+  const auto scratch = reserve_each(layout, kSquares * kSquare, cpu);
   return {layout.bytes(), [=](std::byte* workspace) {
             cpu.parallel_for(op.heads(), [&](int64_t index, int thread) {
               const Head head(op, cpu, index, scratch.in(workspace, thread));
