@@ -15,6 +15,7 @@ namespace {
 constexpr int kChains = 12;  // hide the latency of two units, and fit AVX2's registers
 constexpr int64_t kTurns = 20'000'000;
 constexpr size_t kCopyBytes = size_t{256} << 20;  // far beyond any cache
+constexpr size_t kLineBytes = 64;
 
 // Returns how many it did.
 template <class Vector>
@@ -78,6 +79,16 @@ int main() {
     std::memcpy(&to[thread * share], &from[thread * share], share);
     return 2 * static_cast<double>(share);  // read and written
   };
+  // On some processors, this is far faster than the C library's way with large blocks.
+  const auto copy_by_lines = [&](int thread) {
+    const char* source = &from[thread * share];
+    char* target = &to[thread * share];
+    for (size_t at = 0; at + kLineBytes <= share; at += kLineBytes) {
+      std::memcpy(target + at, source + at, kLineBytes);
+      asm volatile("" ::: "memory");  // or the compiler makes it one call
+    }
+    return 2 * static_cast<double>(share);
+  };
   std::printf("{\"multiply_adds\": %g, \"bytes\": %g}\n", best_rate(threads, with_widest_vectors),
-              best_rate(threads, copy));
+              std::max(best_rate(threads, copy), best_rate(threads, copy_by_lines)));
 }
