@@ -2,10 +2,9 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.profiler import ProfilerActivity, profile
 
 import halotile.torch as ht
 from bench.cliffs import Case, attention, conv, group_norm, image, layer_norm, rate
@@ -31,23 +30,12 @@ CASES: dict[str, Callable[[int], Case]] = {
 }
 
 
-class Allocations(TorchDispatchMode):  # type: ignore[misc]
-    """The library allocates nothing, so results and workspace all come from PyTorch."""
-
-    bytes = 0
-
-    def __torch_dispatch__(self, function: Any, _: Any, given: Any = (), named: Any = None) -> Any:
-        result = function(*given, **(named or {}))
-        if "empty" in function.__name__:
-            self.bytes += result.untyped_storage().nbytes()
-        return result
-
-
 def bytes_taken(case: Case) -> int:
+    """The library allocates nothing, so results and workspace all come from PyTorch."""
     gradient = torch.randn_like(case.forward())
-    with Allocations() as counted:
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as taken:
         torch.autograd.grad(case.forward(), case.inputs, gradient)
-    return int(counted.bytes)
+    return sum(event.cpu_memory_usage for event in taken.events() if "aten::empty" in event.name)
 
 
 def main() -> None:

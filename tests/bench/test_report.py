@@ -23,8 +23,9 @@ def test_a_part_replaces_its_own_tables_and_the_targets_and_nothing_else(tmp_pat
     report.update(page, "kernels", "A machine.", KERNELS)
     text = page.read_text()
     assert report.block_of(text, "kernels")[0] == f"A machine.\n{KERNELS}"
-    assert "| Attention | 2.00x | 0.50x | 1.3x, no row under 1x | **no** |" in text
-    assert "| GroupNorm + SiLU | 2.00x |  | 2x | yes |" in text
+    assert "| Attention, forward | 2.00x | 0.50x | 1.3x, no row under 1x | **no** |" in text
+    assert "| GroupNorm + SiLU | 2.00x |  | 2x, no row under 2x | yes |" in text
+    assert "| Attention, with backward | unmeasured |" in text
     assert "| Depthwise | unmeasured |" in text
     assert page.with_suffix(".png").stat().st_size > 0
 
