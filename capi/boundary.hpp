@@ -5,10 +5,12 @@
 
 #include "halotile/halotile.h"
 #include "runtime/error.hpp"
+#include "runtime/origin.hpp"
 #include "runtime/stream.hpp"
 
 struct ht_stream : ht::Stream {
   using Stream::Stream;
+  ht::Origin origin;
 };
 
 namespace ht {
@@ -31,9 +33,31 @@ ht_status guard(const char* entry, const Body& body) noexcept {
 }
 
 template <class Pointee>
+bool is_inherited(const Pointee* pointer) {
+  if constexpr (requires { pointer->origin; })
+    return pointer != nullptr && pointer->origin.is_inherited();
+  return false;
+}
+
+template <class Pointee>
+Pointee* optional(Pointee* pointer, const char* name) {
+  if (is_inherited(pointer))
+    refuse(name, " was made before fork(), and belongs to the parent; make one in this process");
+  return pointer;
+}
+
+template <class Pointee>
 Pointee& required(Pointee* pointer, const char* name) {
   if (pointer == nullptr) refuse(name, " is null, but it is required");
-  return *pointer;
+  return *optional(pointer, name);
+}
+
+// An inherited handle is left alone: its destructor would wait for threads that are not there.
+template <class Handle>
+ht_status destroy(const char* entry, Handle* handle) {
+  return guard(entry, [&] {
+    if (!is_inherited(handle)) delete handle;
+  });
 }
 
 }  // namespace ht

@@ -5,7 +5,9 @@
 using ht::guard;
 using ht::required;
 
-struct ht_graph : ht::GpuGraph {};
+struct ht_graph : ht::GpuGraph {
+  ht::Origin origin;
+};
 
 ht_status ht_gpu_count(int32_t* count) {
   return guard(__func__, [&] { required(count, "count") = ht::gpu_backend().count(); });
@@ -32,6 +34,4 @@ ht_status ht_graph_launch(const ht_graph* graph, ht_stream* stream) {
                [&] { required(stream, "stream").graphs().launch(required(graph, "graph")); });
 }
 
-ht_status ht_graph_destroy(ht_graph* graph) {
-  return guard(__func__, [&] { delete graph; });
-}
+ht_status ht_graph_destroy(ht_graph* graph) { return ht::destroy(__func__, graph); }

@@ -31,9 +31,7 @@ ht_status ht_group_subset(const ht_group* parent, const ht_subset_desc* desc, ht
   });
 }
 
-ht_status ht_group_destroy(ht_group* group) {
-  return guard(__func__, [&] { delete group; });
-}
+ht_status ht_group_destroy(ht_group* group) { return ht::destroy(__func__, group); }
 
 ht_status ht_group_describe(const ht_group* group, ht_group_info* info) {
   return guard(__func__, [&] {

@@ -5,4 +5,5 @@
 
 struct ht_group : ht::Group {
   using Group::Group;
+  ht::Origin origin;
 };

@@ -8,6 +8,7 @@ using ht::required;
 
 struct ht_event {
   ht::Marker marker;
+  ht::Origin origin;
 };
 
 ht_status ht_allocate(ht_device device, size_t bytes, void** data) {
@@ -28,9 +29,7 @@ ht_status ht_stream_create(const ht_stream_desc* desc, ht_stream** stream) {
   });
 }
 
-ht_status ht_stream_destroy(ht_stream* stream) {
-  return guard(__func__, [&] { delete stream; });
-}
+ht_status ht_stream_destroy(ht_stream* stream) { return ht::destroy(__func__, stream); }
 
 ht_status ht_stream_describe(const ht_stream* stream, ht_stream_desc* desc) {
   return guard(__func__,
@@ -65,9 +64,7 @@ ht_status ht_event_create(ht_event** event) {
   });
 }
 
-ht_status ht_event_destroy(ht_event* event) {
-  return guard(__func__, [&] { delete event; });
-}
+ht_status ht_event_destroy(ht_event* event) { return ht::destroy(__func__, event); }
 
 ht_status ht_event_record(ht_event* event, ht_stream* stream) {
   return guard(__func__, [&] {

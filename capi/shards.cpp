@@ -9,10 +9,12 @@ using ht::required;
 
 struct ht_shards : ht::Shards {
   using Shards::Shards;
+  ht::Origin origin;
 };
 
 struct ht_agenda {
   std::shared_ptr<ht::Agenda> shared;
+  ht::Origin origin;
 };
 
 namespace {
@@ -34,14 +36,12 @@ ht_status ht_shards_create(const ht_shards_desc* desc, ht_group* group, const ht
     ht_shards*& result = required(shards, "shards");
     const ht_shards_desc own = ht::read_struct(desc, "desc");
     result = new ht_shards(own, required(group, "group"),
-                           own.agenda != nullptr ? own.agenda->shared : nullptr,
+                           ht::optional(own.agenda, "agenda") ? own.agenda->shared : nullptr,
                            required(stream, "stream"));
   });
 }
 
-ht_status ht_shards_destroy(ht_shards* shards) {
-  return guard(__func__, [&] { delete shards; });
-}
+ht_status ht_shards_destroy(ht_shards* shards) { return ht::destroy(__func__, shards); }
 
 ht_status ht_shards_range(const ht_shards* shards, int32_t parameter, int32_t rank, int64_t* first,
                           int64_t* count) {
@@ -144,9 +144,7 @@ ht_status ht_agenda_create(ht_group* group, ht_agenda** agenda) {
   });
 }
 
-ht_status ht_agenda_destroy(ht_agenda* agenda) {
-  return guard(__func__, [&] { delete agenda; });
-}
+ht_status ht_agenda_destroy(ht_agenda* agenda) { return ht::destroy(__func__, agenda); }
 
 ht_status ht_agenda_declare(ht_agenda* agenda, int64_t steps, int64_t microbatches) {
   return guard(__func__, [&] { required(agenda, "agenda").shared->declare(steps, microbatches); });

@@ -11,9 +11,11 @@ struct ht_vae {
 };
 struct ht_vae_plan {
   std::shared_ptr<const ht::vae::Program> program;
+  ht::Origin origin;
 };
 struct ht_vae_tape {
   std::unique_ptr<ht::vae::Tape> tape;
+  ht::Origin origin;
 };
 
 ht_status ht_vae_create(const ht_config* config, ht_vae** vae) {
@@ -23,9 +25,7 @@ ht_status ht_vae_create(const ht_config* config, ht_vae** vae) {
   });
 }
 
-ht_status ht_vae_destroy(ht_vae* vae) {
-  return guard(__func__, [&] { delete vae; });
-}
+ht_status ht_vae_destroy(ht_vae* vae) { return ht::destroy(__func__, vae); }
 
 ht_status ht_vae_describe(const ht_vae* vae, ht_vae_info* info) {
   return guard(__func__,
@@ -49,14 +49,14 @@ ht_status ht_vae_plan_create(const ht_vae* vae, const ht_vae_plan_desc* desc, ht
   return guard(__func__, [&] {
     ht_vae_plan*& result = required(plan, "plan");
     const ht_vae_plan_desc read = ht::read_struct(desc, "desc");
-    result = new ht_vae_plan{std::make_shared<ht::vae::Program>(
-        required(vae, "vae").model, read, read.group, required(stream, "stream"))};
+    result = new ht_vae_plan{std::make_shared<ht::vae::Program>(required(vae, "vae").model, read,
+                                                                ht::optional(read.group, "group"),
+                                                                required(stream, "stream"))};
+    if (read.group == nullptr) result->origin.allow_anywhere();
   });
 }
 
-ht_status ht_vae_plan_destroy(ht_vae_plan* plan) {
-  return guard(__func__, [&] { delete plan; });
-}
+ht_status ht_vae_plan_destroy(ht_vae_plan* plan) { return ht::destroy(__func__, plan); }
 
 ht_status ht_vae_plan_describe(const ht_vae_plan* plan, ht_vae_plan_info* info) {
   return guard(__func__,
@@ -76,10 +76,9 @@ ht_status ht_vae_backward(const ht_vae_plan* plan, const ht_vae_args* args, ht_v
                           ht_stream* stream) {
   return guard(__func__, [&] {
     run_backward(required(plan, "plan").program, ht::read_struct(args, "args"),
-                 tape != nullptr ? tape->tape.get() : nullptr, required(stream, "stream"));
+                 ht::optional(tape, "tape") ? tape->tape.get() : nullptr,
+                 required(stream, "stream"));
   });
 }
 
-ht_status ht_vae_tape_destroy(ht_vae_tape* tape) {
-  return guard(__func__, [&] { delete tape; });
-}
+ht_status ht_vae_tape_destroy(ht_vae_tape* tape) { return ht::destroy(__func__, tape); }

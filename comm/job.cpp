@@ -150,8 +150,12 @@ void Job::tell(ht_group_listener listener, void* data) {
   }
 }
 
-void Job::abort(const std::string& reason) {
-  fail_with({HT_RANK_FAILED, concat("rank ", rank(), " of ", size(), " gave up: ", reason)});
+void Job::abort(const char* reason) noexcept {
+  try {
+    fail_with({HT_RANK_FAILED, concat("rank ", rank(), " of ", size(), " gave up: ", reason)});
+  } catch (const std::exception&) {
+    failure_->set(kOutOfMemory);  // the control thread then hangs up, which tells the others
+  }
 }
 
 void Job::fail_with(const Error& error) {
@@ -229,17 +233,24 @@ Marker Job::enqueue(Stream& stream, Order order) {
 
   const std::lock_guard lock(mutex_);
   stream.is_gpu() && !last_.is_on_gpu() ? last_.sync() : stream.wait(last_);
-  Turn turn = take_turn(order);
-  if (stream.is_gpu()) {
-    turn.gpu = &stream.gpu();
-    stream.depend_on({board_, &board_->fault});
+  try {
+    Turn turn = take_turn(order);
+    if (stream.is_gpu()) {
+      turn.gpu = &stream.gpu();
+      stream.depend_on({board_, &board_->fault});
+    }
+    stream.launch_blocking([this, order = std::move(order), turn = std::move(turn),
+                            cpu = stream.cpu(), obligation = std::make_shared<Obligation>(*this)] {
+      perform(order, turn, cpu);
+      obligation->mark_met();
+    });
+    return last_ = stream.record();
+  } catch (const std::bad_alloc&) {
+    // The call is half made: this rank is out of step, and last_ may not cover its work.
+    abort("host memory is exhausted");
+    stream.sync_quietly();
+    throw;
   }
-  stream.launch_blocking([this, order = std::move(order), turn = std::move(turn),
-                          cpu = stream.cpu(), obligation = std::make_shared<Obligation>(*this)] {
-    perform(order, turn, cpu);
-    obligation->mark_met();
-  });
-  return last_ = stream.record();
 }
 
 }  // namespace ht

@@ -35,7 +35,7 @@ class Job {
 
   Journal& journal() { return journal_; }
   const Failure& failure() const { return *failure_; }
-  void abort(const std::string& reason);
+  void abort(const char* reason) noexcept;
   // With the error that all ranks are to get.
   void fail_with(const Error& error);
 

@@ -1,5 +1,7 @@
 #include "runtime/stream.hpp"
 
+#include <pthread.h>
+
 #include <charconv>
 #include <chrono>
 #include <condition_variable>
@@ -9,6 +11,7 @@
 #include <exception>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 #include "runtime/error.hpp"
 #include "runtime/memory.hpp"
@@ -20,6 +23,7 @@ namespace ht {
 
 struct Marker::State {
   bool done = false;
+  int waiting_hosts = 0;
   std::exception_ptr failure;
   std::condition_variable passed;
   std::chrono::steady_clock::time_point passed_at;
@@ -40,12 +44,25 @@ struct Scheduler {
   std::condition_variable shuffle_changed;
   Shuffler<Stream::Queue> shuffler;
   Stream::Queue* turn = nullptr;
-  std::vector<const Marker::State*> awaited;  // by hosts
+  int waiting_hosts = 0;
   Clock::time_point host_last_active;
 
   bool shuffled_work_may_run() const {
-    return std::ranges::any_of(awaited, [](const auto* marker) { return !marker->done; }) ||
-           Clock::now() - host_last_active > kShuffleHoldBack;
+    return waiting_hosts > 0 || Clock::now() - host_last_active > kShuffleHoldBack;
+  }
+
+  // Allocates nothing, since destructors wait here.
+  void await(Marker::State& marker, Lock& lock) {
+    if (marker.done) return;
+    ++marker.waiting_hosts, ++waiting_hosts;
+    shuffle_changed.notify_all();
+    marker.passed.wait(lock, [&] { return marker.done; });
+  }
+
+  void pass(Marker::State& marker) {
+    marker.done = true;
+    waiting_hosts -= std::exchange(marker.waiting_hosts, 0);
+    marker.passed.notify_all();
   }
 };
 
@@ -53,6 +70,12 @@ Scheduler& scheduler() {
   // Never destroyed: a stream may outlive main().
   static auto* const instance = new Scheduler;
   return *instance;
+}
+
+// A child of fork() starts afresh, since a thread that it lacks may have held the lock.
+[[gnu::constructor]] void renew_scheduler_after_fork() {
+  scheduler();
+  pthread_atfork(nullptr, nullptr, [] { std::construct_at(&scheduler()); });
 }
 
 uint64_t default_shuffle_seed() {
@@ -92,9 +115,14 @@ class Stream::Queue {
   };
 
   explicit Queue(uint64_t shuffle_seed) : shuffled_(shuffle_seed != 0) {
-    worker_ = start_thread("ht-stream", [this] { serve(); });
     const Lock lock(scheduler().mutex);
     if (shuffled_) scheduler().shuffler.add(this, shuffle_seed);
+    try {
+      worker_ = start_thread("ht-stream", [this] { serve(); });
+    } catch (...) {
+      scheduler().shuffler.remove(this);
+      throw;
+    }
   }
 
   // The queue must have been drained.
@@ -113,6 +141,12 @@ class Stream::Queue {
     tasks_.push_back(std::move(task));
     if (shuffled_) scheduler().host_last_active = Clock::now();
     if (tasks_.size() == 1) wakeup().notify_all();
+  }
+
+  void drain() {
+    Lock lock(scheduler().mutex);
+    idle_.done = tasks_.empty() && !running_;
+    scheduler().await(idle_, lock);
   }
 
   bool ready() const {
@@ -171,12 +205,12 @@ class Stream::Queue {
       running_ = false;
     }
     if (task.signal) {
-      task.signal->done = true;
       task.signal->passed_at = Clock::now();
       task.signal->failure = failure_;
-      task.signal->passed.notify_all();
+      scheduler().pass(*task.signal);
       if (shuffled_) scheduler().host_last_active = Clock::now();
     }
+    if (tasks_.empty()) scheduler().pass(idle_);
     end_turn();
   }
 
@@ -185,6 +219,7 @@ class Stream::Queue {
   std::condition_variable pushed_;
   bool running_ = false;
   bool closing_ = false;
+  Marker::State idle_;
   std::exception_ptr failure_;
   std::thread worker_;
 };
@@ -198,16 +233,11 @@ bool Marker::done() const {
 void Marker::sync_quietly() const noexcept {
   try {
     if (gpu_) return gpu_->sync();
-  } catch (const Error&) {
+  } catch (const std::exception&) {
     return;
   }
-  Scheduler& all = scheduler();
-  Lock lock(all.mutex);
-  if (!state_ || state_->done) return;
-  all.awaited.push_back(state_.get());
-  all.shuffle_changed.notify_all();
-  state_->passed.wait(lock, [this] { return state_->done; });
-  all.awaited.erase(std::ranges::find(all.awaited, state_.get()));
+  Lock lock(scheduler().mutex);
+  if (state_) scheduler().await(*state_, lock);
 }
 
 void Marker::sync() const {
@@ -238,10 +268,13 @@ Stream::Stream(const ht_stream_desc& desc) : desc_(with_defaults(desc)) {
   }
 }
 
-Stream::~Stream() {
+Stream::~Stream() { sync_quietly(); }
+
+void Stream::sync_quietly() noexcept {
   try {
     record().sync_quietly();
-  } catch (const Error&) {  // a GPU that has failed runs nothing more
+  } catch (const std::exception&) {  // no memory for a marker, or a GPU that runs nothing more
+    if (queue_) queue_->drain();
   }
 }
 

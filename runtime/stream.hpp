@@ -58,6 +58,8 @@ class Stream {
 
   Marker record(Timing timing = Timing::none);
   void wait(const Marker& marker);
+  // Waits for the work so far, and ignores its failure: for destructors.
+  void sync_quietly() noexcept;
   void depend_on(std::shared_ptr<Fault> fault) { gpu_queue_->depend_on(std::move(fault)); }
 
   class Queue;

@@ -18,11 +18,12 @@ PROGRAMS = [
     "runtime_tests",
     "comm_tests",
     "vae_tests",
+    "abi_tests",
     "huge_tests",
     "test_rank",
 ]
 SOURCES = ["bench/*.py", "bench/*.json", "bench/*.yaml", "examples/**/*.*", "tests/train/*.py"]
-SOURCES += ["tests/gpusim/simulator.py", "pyproject.toml", "LICENSE"]
+SOURCES += ["tests/gpusim/simulator.py", "docs/jobs/*.md", "pyproject.toml", "LICENSE"]
 SOURCES += ["bindings/python/halotile/**/*.py", "tests/python/*.py", "tests/python/*.json"]
 SOURCES += ["bindings/python/halotile_backend/*.py", "tests/ranks/*.py", "tests/vae/*.py"]
 SOURCES += ["tests/gpusim/test_nccl.py", "tests/gpusim/examples/nccl.cu"]

@@ -75,6 +75,7 @@ def steps() -> list[Step]:
         Step("NCCL: faults", 120, [*on_nccl, "tests/ranks/test_harm.py"]),
         Step("Patched models beside PyTorch", 90, [*bench, "gpu-patched"], without_pytorch),
         Step("VAE tests", 40, [*(BRIEF if IS_REHEARSAL else []), *gtest("vae")]),
+        Step("Wrong calls", 20, gtest("abi")),
         Step("VAEs beside diffusers", 120, [*bench, "gpu-vae"], without_pytorch),
         Step("VAEs from PyTorch", 90, [*through_pytorch, *VAE_TESTS], without_pytorch),
         Step(

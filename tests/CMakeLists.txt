@@ -35,6 +35,10 @@ add_test_folder(runtime)
 add_test_folder(kernels)
 add_test_folder(comm)
 add_test_folder(vae)
+add_test_folder(abi)
+target_compile_definitions(abi_tests PRIVATE HT_HEADERS="${PROJECT_SOURCE_DIR}/include/halotile")
+set_source_files_properties(abi/op_calls.cpp abi/rank_calls.cpp abi/runtime_calls.cpp
+  abi/vae_calls.cpp PROPERTIES COMPILE_OPTIONS -O0)
 target_link_libraries(vae_tests PRIVATE test_ranks)
 # The rank that tests/ranks starts many times, and does harm to.
 add_executable(test_rank ranks/rank.cpp comm/collective_cases.cpp)

@@ -99,8 +99,16 @@ short Connection::awaited_events() const { return unsent_.empty() ? POLLIN : POL
 
 void Connection::post(const Letter& letter) {
   if (!socket_) return;
+  unsent_.reserve(unsent_.size() + sizeof(uint64_t) + letter.fields_.size());  // all or nothing
   append_word(unsent_, letter.fields_.size() << 8 | static_cast<uint8_t>(letter.topic_));
   unsent_ += letter.fields_;
+}
+
+void Connection::post_last_words(const Error& error) noexcept {
+  try {
+    post(Letter::of(error));
+  } catch (const std::exception&) {  // hanging up says enough
+  }
 }
 
 void Connection::flush() {

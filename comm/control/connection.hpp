@@ -81,6 +81,7 @@ class Connection {
   short awaited_events() const;
 
   void post(const Letter& letter);
+  void post_last_words(const Error& error) noexcept;  // if memory allows
   // Writes what the socket takes. A broken one shows when it is read.
   void flush();
   // Flushes, and once nothing is left, tells the peer that nothing will follow.

@@ -13,6 +13,9 @@ namespace ht {
 // A transport only sees that something is wrong. The hub knows what, and has this long to say.
 constexpr auto kVerdictWait = std::chrono::seconds(5);
 
+// Made beforehand, since copying it takes no memory.
+inline const Error kOutOfMemory(HT_OUT_OF_MEMORY, "host memory is exhausted");
+
 // The first thing that went wrong in a job, as this rank knows it.
 class Failure {
  public:

@@ -52,7 +52,8 @@ void Hub::serve() {
     for (int rank = 0; rank < terms_.size; ++rank)
       seats_[rank].connection.post(Letter(Topic::leave).word(ledger_.finished(rank)));
   } catch (const Error& failure) {
-    tell_all(Letter::of(failure));
+    for (Seat& seat : seats_) seat.connection.post_last_words(failure);
+  } catch (const std::bad_alloc&) {  // hanging up tells them
   } catch (const std::exception& error) {
     tell_all(Letter::of({HT_INTERNAL, concat("rank 0's control thread failed: ", error.what())}));
   }

@@ -127,7 +127,7 @@ void Member::warn(std::string text) {
 void Member::fail_job(const Error& error) {
   const Lock lock(mutex_);
   if (!failure_.set(error)) return;
-  connection_.post(Letter::of(error));
+  connection_.post_last_words(error);
   connection_.flush();
   changed_.notify_all();
 }
@@ -144,9 +144,13 @@ void Member::suspect(const Error& symptom) {
 void Member::leave() {
   Lock lock(mutex_);
   if (std::exchange(is_leaving_, true)) return;
-  report();
-  connection_.post(Letter(Topic::leave));
-  connection_.flush();
+  try {
+    report();
+    connection_.post(Letter(Topic::leave));
+    connection_.flush();
+  } catch (const std::bad_alloc&) {
+    failure_.set(kOutOfMemory);
+  }
   // To hang up first would look like a death. The hub's silence, or any failure, ends the wait too.
   changed_.wait(lock, [this] { return !connection_.socket(); });
 }
@@ -173,7 +177,9 @@ void Member::serve() {
       listen(silence);
     } catch (const Error& error) {
       // The hub may only be frozen, and should not blame us when it wakes.
-      if (failure_.set(error)) connection_.post(Letter::of(error));
+      if (failure_.set(error)) connection_.post_last_words(error);
+    } catch (const std::bad_alloc&) {
+      failure_.set(kOutOfMemory);
     } catch (const std::exception&) {
       failure_.set(unreadable(rank));
     }

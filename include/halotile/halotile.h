@@ -3,7 +3,9 @@
  * Rules that hold for every call unless its own comment says otherwise:
  *
  * Errors     A call returns a status; ht_last_error() gives the message. A refused
- *            call has queued nothing and changed nothing.
+ *            call has queued nothing and changed nothing. One that ran out of memory
+ *            leaks nothing, but may have queued a part of its work, and fails its job if
+ *            that leaves the ranks out of step.
  * Structs    Zero them, set struct_size = sizeof, then fill what you need. Zero means
  *            the default, and a null tensor means "absent". Fields past struct_size
  *            are read as zero.
@@ -25,8 +27,9 @@
  *            count, the layout or the run, and a sample's outputs and input gradients
  *            never depend on the rest of its batch.
  * Threads    Any thread may call. Streams may be shared between threads; an event, a
- *            job's groups or a set of shards is used by one thread at a time. No handle
- *            survives fork(). */
+ *            job's groups or a set of shards is used by one thread at a time.
+ * Forks      A child of fork() may use its parent's VAEs, and plans that have no group. Any
+ *            other inherited handle is refused, and destroying it does nothing. */
 #ifndef HALOTILE_HALOTILE_H
 #define HALOTILE_HALOTILE_H
 

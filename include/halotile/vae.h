@@ -125,7 +125,7 @@ typedef int32_t (*ht_progress)(double done, void* data);
 typedef struct ht_vae_args {
   uint32_t struct_size;
   /* An entry a weight; those of the other half are not read. A shape may differ from the listed
-   * one in trailing sizes of 1. */
+   * one in trailing sizes of 1. A GPU is spared a copy of filters that are channels-last. */
   const ht_tensor* weights;
   const ht_tensor* x;
   const ht_tensor* y;  /* forward's output */

@@ -99,7 +99,7 @@ Plan plan_group_norm_merge_stats(const ht_group_norm_desc* given, const ht_tenso
   require_rank(op.row_stats, 4, "[N,H,groups,2]");
   require_shape(op.row_stats, {shape[0], shape[1], desc.groups, 2}, "[N,H,groups,2]");
   require_range("row_stats' row count", shape[1], 1, INT64_MAX);
-  require_range("row_elements", row_elements, 1, INT64_MAX);
+  require_range("row_elements", row_elements, 1, int64_t{1} << 48);
   require_dtype(op.row_stats, DType::f32);
   check_stats(op.stats, shape[0], desc.groups);
   return plan_on(stream, op);

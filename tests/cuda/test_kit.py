@@ -27,5 +27,5 @@ def test_every_step_that_needs_no_hardware_passes(tmp_path):
     done = subprocess.run(command, check=False, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     text = report.read_text()
-    assert text.count("\nOutcome: passed") == 14 and text.count("\nOutcome: skipped") == 12
+    assert text.count("\nOutcome: passed") == 15 and text.count("\nOutcome: skipped") == 12
     assert "x a copy" in text and "PyTorch eager, NHWC" in text

@@ -74,7 +74,7 @@ HARMLESS = {
 @cache
 def cases(pattern):
     found = []
-    for layer in ("runtime", "kernels", "comm"):
+    for layer in ("runtime", "kernels", "comm", "abi"):
         program = BUILD / "bin" / f"{layer}_tests"
         listing = subprocess.check_output([program, "--gtest_list_tests"], text=True)
         for suite, tests in re.findall(r"^(\w+\.).*\n((?:  .*\n)+)", listing, re.MULTILINE):

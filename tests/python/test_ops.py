@@ -509,3 +509,25 @@ def test_opcheck(name):
     needs = [each is not None for each in tensors]
     backward = getattr(torch.ops.halotile, f"{name}_backward").default
     torch.library.opcheck(backward, (*tensors, *outputs, *upstream, needs, options, number))
+
+
+class Normalised(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return ht.rms_norm(torch.arange(8.0) + index)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_forked_loaders_workers_compute_after_their_parent_has(threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        wanted = torch.stack([Normalised()[index] for index in range(4)])
+        loader = torch.utils.data.DataLoader(
+            Normalised(), 2, num_workers=2, multiprocessing_context="fork", timeout=60
+        )
+        assert torch.equal(torch.cat(list(loader)), wanted)
+    finally:
+        torch.set_num_threads(before)

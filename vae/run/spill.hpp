@@ -16,6 +16,7 @@ class Spill {
 
   static void wait(Stream& main, const Marker& copy);
   Marker record() { return side_->record(); }
+  void sync_quietly() noexcept { side_->sync_quietly(); }
 
  private:
   Marker move(Bytes tile, int64_t offset, bool is_outward, Stream& main);

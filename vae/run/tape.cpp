@@ -30,11 +30,8 @@ class Runner {
 
   // After a failure, queued work must not outlive the memory that it uses.
   ~Runner() {
-    try {
-      stream_.record().sync_quietly();
-      if (tape_.spill) tape_.spill->record().sync_quietly();
-    } catch (const Error&) {  // a GPU that has failed runs nothing more
-    }
+    stream_.sync_quietly();
+    if (tape_.spill) tape_.spill->sync_quietly();
   }
   Runner(const Runner&) = delete;
   Runner& operator=(const Runner&) = delete;

@@ -60,6 +60,11 @@ class Adapter(threading.local):
     def __init__(self) -> None:
         self._streams: dict[tuple[int, ...], Stream] = {}
 
+    def after_fork(self) -> None:
+        """A data loader's worker needs streams of its own."""
+        self._streams.clear()
+        _side_stream.cache_clear()
+
     def place(self, device: torch.device) -> tuple[int, int]:
         if device.type not in DEVICE_TYPES:
             raise Unsupported(f"the tensors are on {device}, but halotile runs on cpu and cuda")
@@ -189,3 +194,4 @@ class Adapter(threading.local):
 
 
 current = Adapter()
+os.register_at_fork(after_in_child=current.after_fork)
