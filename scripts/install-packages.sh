@@ -11,6 +11,10 @@ tidy=clang-tidy
 if apt-cache show clang-tidy-22 >/dev/null 2>&1; then tidy=clang-tidy-22; fi
 fuzzer=(clang libclang-rt-dev)
 if apt-cache show clang-22 >/dev/null 2>&1; then fuzzer=(clang-22 libclang-rt-22-dev); fi
+# A Rust from rustup serves as well.
+rust=() clippy=()
+command -v cargo >/dev/null || rust=(cargo rustfmt)
+cargo clippy --version >/dev/null 2>&1 || clippy=(rust-clippy)
 
 report_only=false
 wanted=()
@@ -21,9 +25,9 @@ for group in "$@"; do
                     libpng-dev zlib1g-dev libjpeg-dev libwebp-dev) ;;
     demo) wanted+=(dataset-fashion-mnist) ;;
     test) wanted+=(libgtest-dev libgmock-dev pkg-config python3-venv ca-certificates
-                   libgloo-dev iproute2) ;;
+                   libgloo-dev iproute2 "${rust[@]}") ;;
     bench) wanted+=(libbenchmark-dev python3-venv ca-certificates) ;;
-    lint) wanted+=(clang-format "$tidy" shellcheck) ;;
+    lint) wanted+=(clang-format "$tidy" shellcheck "${clippy[@]}") ;;
     fuzz) wanted+=("${fuzzer[@]}" python3) ;;
     *) echo "$0: there is no group '$group'; use build, demo, test, bench, lint or fuzz" >&2; exit 2 ;;
   esac
