@@ -11,7 +11,7 @@ FUZZ_TARGETS ?= $(basename $(notdir $(wildcard tests/fuzz/*.cpp)))
 
 VENV := .venv
 PACKAGES := scripts/install-packages.sh
-SOURCE_FOLDERS := include runtime kernels comm vae capi train tests bench
+SOURCE_FOLDERS := include runtime kernels comm vae capi train tests bench examples
 C_FILES = $(shell find $(SOURCE_FOLDERS) -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu*')
 
 # $(call compile,FOLDER,CMAKE OPTIONS,TARGETS)
@@ -22,10 +22,11 @@ endef
 # Brief and verbose together show each suite's counts, skipped tests among them, and any failure.
 CTEST = GTEST_BRIEF=1 ctest --verbose --no-tests=error --test-dir
 PYTEST = HALOTILE_BUILD=$(1) $(VENV)/bin/python -m pytest
+RUST := --manifest-path bindings/rust/Cargo.toml
 
 .NOTPARALLEL:
 .PHONY: all demo check test test-full test-asan test-tsan fuzz bench gpu-kit lint format install \
-	clean test-build reference
+	dist clean test-build reference
 
 all:
 	@$(PACKAGES) --report build
@@ -106,6 +107,9 @@ lint: reference
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy
+	cargo fmt $(RUST) --all --check
+	HALOTILE_LIBRARY_DIR=$(abspath $(BUILD))/lib cargo clippy $(RUST) --offline --quiet \
+		--target-dir $(BUILD)/rust --all-targets -- --deny warnings
 	@echo clang-tidy; printf '%s\n' $(filter %.c %.cpp,$(C_FILES)) | \
 		xargs -P $(JOBS) -n 1 "$$(command -v clang-tidy-22 || echo clang-tidy)" -p $(BUILD) --quiet \
 		--extra-arg=-fno-caret-diagnostics
@@ -114,9 +118,15 @@ format: reference
 	@$(PACKAGES) lint
 	@clang-format -i $(C_FILES)
 	$(VENV)/bin/ruff format
+	$(VENV)/bin/python scripts/make_rust_sys.py > bindings/rust/halotile-sys/src/lib.rs
+	cargo fmt $(RUST) --all
 
 install: all
 	cmake --install $(BUILD) --prefix $(PREFIX)
+
+# An sdist, and a wheel that is built from it.
+dist: reference
+	$(VENV)/bin/python -m build --no-isolation --outdir $(BUILD)/dist
 
 clean:
 	rm -rf $(BUILD)

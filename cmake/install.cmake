@@ -19,12 +19,3 @@ if(HALOTILE_TRAINER)
     INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
   install(TARGETS halotile_program)
 endif()
-
-# What pip puts into the Python package. A wheel holds no links, so the library has one name there.
-install(FILES $<TARGET_FILE:halotile> DESTINATION halotile/lib RENAME libhalotile.so
-  COMPONENT python EXCLUDE_FROM_ALL)
-foreach(module halotile_cuda halotile_gloo)
-  if(TARGET ${module})
-    install(TARGETS ${module} LIBRARY DESTINATION halotile/lib COMPONENT python EXCLUDE_FROM_ALL)
-  endif()
-endforeach()

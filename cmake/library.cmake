@@ -18,10 +18,12 @@ set_source_files_properties(capi/status.cpp runtime/gpu.cpp runtime/backend_cuda
   PROPERTIES COMPILE_DEFINITIONS HT_VERSION="${PROJECT_VERSION}")
 target_link_libraries(halotile PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(halotile PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/capi/exports.map)
-set_target_properties(halotile PROPERTIES
-  VERSION ${PROJECT_VERSION}
-  SOVERSION ${PROJECT_VERSION_MAJOR}
-  LINK_DEPENDS ${PROJECT_SOURCE_DIR}/capi/exports.map)
+set_target_properties(halotile PROPERTIES LINK_DEPENDS ${PROJECT_SOURCE_DIR}/capi/exports.map)
+if(NOT SKBUILD)  # a wheel holds no links, so the library has one name there
+  set_target_properties(halotile PROPERTIES
+    VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+endif()
+add_library(halotile::halotile ALIAS halotile)
 
 # Compiles the *_simd.cpp files once more, for a wider instruction set. Of an inline function that
 # several objects hold, the linker keeps the first copy; so these objects go after the portable

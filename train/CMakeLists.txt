@@ -1,6 +1,11 @@
 # The halotile program: a client of the public header like any other.
 
-find_package(CLI11 REQUIRED)
+find_package(CLI11 QUIET)
+if(NOT CLI11_FOUND)
+  message(FATAL_ERROR "The halotile program needs CLI11 and other libraries. Install them with "
+    "scripts/install-packages.sh build, or leave it out with -DHALOTILE_TRAINER=OFF; for pip, "
+    "that is --config-settings=cmake.define.HALOTILE_TRAINER=OFF")
+endif()
 find_package(nlohmann_json REQUIRED)
 find_package(yaml-cpp REQUIRED)
 find_package(PNG REQUIRED)

@@ -16,6 +16,7 @@ import torch
 import transformers
 from caches import write_photos
 from forks import free_port, run_ranks
+from manual import options_of_job, snippets
 from PIL import Image
 from sharded import chain, digest, error, plain_loss, train, weights
 from support import PATIENCE, ROOT
@@ -85,6 +86,7 @@ def test_sana_under_accelerate_equals_a_run_that_was_resumed_on_other_ranks(tmp_
         Image.fromarray(pixels).save(data / f"{index}.{'png' if index % 2 else 'JPG'}")
         (data / f"{index}.txt").write_text(caption)
     usual = [
+        *options_of_job("sana", "sana.py"),
         "--model",
         model,
         "--data",
@@ -131,7 +133,16 @@ def test_dmd2_under_torchrun_equals_one_rank(tmp_path):
         scheduler=diffusers.EulerDiscreteScheduler(beta_schedule="scaled_linear"),
     )
     (prompts := tmp_path / "prompts.txt").write_text("\n".join(CAPTIONS))
-    usual = ["--model", model, "--prompts", prompts, "--pixels=64", "--microbatches=2", "--lr=1e-3"]
+    usual = options_of_job("distillation", "dmd2.py")
+    usual += [
+        "--model",
+        model,
+        "--prompts",
+        prompts,
+        "--pixels=64",
+        "--microbatches=2",
+        "--lr=1e-3",
+    ]
     usual += ["--steps=4", "--critic-steps=2"]
 
     torchrun = ["torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
@@ -174,7 +185,8 @@ def test_flux_controlnet_outlasts_a_rank_that_works_alone_and_equals_one_rank(tm
     )
     data = write_photos(tmp_path / "data", 5)
     controls = write_photos(tmp_path / "controls", 5, [(33, 50)])
-    usual = ["--model", model, "--data", data, "--controls", controls, "--pixels=32", "--lr=1e-3"]
+    usual = options_of_job("flux-controlnet", "flux_controlnet.py")
+    usual += ["--model", model, "--data", data, "--controls", controls, "--pixels=32", "--lr=1e-3"]
     usual += ["--layers=1", "--single-layers=1", "--microbatches=3"]
 
     limit = 4
@@ -185,7 +197,7 @@ def test_flux_controlnet_outlasts_a_rank_that_works_alone_and_equals_one_rank(tm
         told = [each for each in warnings if "copying the transformer's blocks" in each]
         assert len(told) > 2 * limit and all("rank 0" in each for each in told)
     for steps in (2, 3):
-        arguments = [*usual, f"--steps={steps}", "--recompute", "--out", tmp_path / "b"]
+        arguments = [*usual, f"--steps={steps}", "--out", tmp_path / "b"]
         run_ranks(1, run_script, "flux_controlnet.py", arguments)
     first, second, start = (
         result(diffusers.FluxControlNetModel, tmp_path / each)
@@ -216,3 +228,26 @@ def with_accelerator():
 
 def test_an_accelerator_prepares_the_rest_and_refuses_the_model_with_the_line_to_change():
     run_ranks(2, with_accelerator, variables={"GLOO_SOCKET_IFNAME": "lo", "HALOTILE_DEVICE": "cpu"})
+
+
+def train_after(snippet):
+    model = torch.nn.Sequential(torch.nn.Linear(5, 31), torch.nn.Tanh(), torch.nn.Linear(31, 2))
+    model.blocks, names = [model[0]], {"model": model}
+    start = model[0].weight.detach().clone()
+    exec(snippet, names)
+    torch.manual_seed(int(os.environ["RANK"]))
+    for _ in range(3):
+        model(torch.randn(4, 5)).square().mean().backward()
+        names["optimizer"].step()
+        names["optimizer"].zero_grad()
+    end = model.state_dict()["0.weight"]
+    return (getattr(end, "full_tensor", lambda: end)() - start).numpy()
+
+
+def test_the_manuals_move_from_fsdp_keeps_the_result():
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    before, after = (
+        run_ranks(2, train_after, snippet, variables=variables)[0]
+        for snippet in snippets("from-fsdp.md", "python")
+    )
+    assert np.abs(before - after).max() < 1e-6 and np.abs(before).max() > 1e-3

@@ -1,4 +1,4 @@
-"""The package without PyTorch: its ABI, DLPack arrays, the wheel and the check command."""
+"""The package without PyTorch: its ABI, DLPack arrays and the check command."""
 
 import ctypes
 import json
@@ -113,25 +113,6 @@ def test_importing_it_needs_nothing_but_the_library():
     assert re.fullmatch(r"\d+\.\d+\.\d+\n", done.stdout), done.stderr
     done = python("-c", "import os; os.environ['HALOTILE_LIBRARY'] = 'absent.so'; import halotile")
     assert "ImportError" in done.stderr and "install halotile with pip" in done.stderr
-
-
-@pytest.mark.full
-def test_pip_installs_a_typed_package_with_the_libraries_inside(tmp_path):
-    done = python("-m", "pip", "install", "--no-build-isolation", "--target", tmp_path, ROOT)
-    assert done.returncode == 0, done.stdout + done.stderr
-    for name in ("py.typed", "lib/libhalotile.so", "lib/libhalotile_cuda.so"):
-        assert (tmp_path / "halotile" / name).exists()
-    use = (
-        "import torch, halotile.torch as ht; print(round(float(ht.rms_norm(torch.ones(4)).sum())))"
-    )
-    done = python("-c", use, env={"PYTHONPATH": str(tmp_path)}, cwd=tmp_path)
-    assert done.stdout == "4\n", done.stderr
-    one_word = (
-        "import torch.distributed as d; "
-        "d.init_process_group('halotile', store=d.HashStore(), rank=0, world_size=1); d.barrier()"
-    )
-    done = python("-c", one_word, env={"PYTHONPATH": str(tmp_path)}, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
 
 
 def run_check(monkeypatch, *arguments):

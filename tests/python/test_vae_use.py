@@ -13,6 +13,8 @@ import diffusers
 import pytest
 import torch
 from forks import run_ranks
+from manual import options_of_job
+from safetensors.torch import save_file
 from support import ROOT
 from vaes import TOLERANCE, apply, input_for, least_memory, noise, outcome, shallow
 from zoo import DEVICE, build, relative_error
@@ -320,10 +322,12 @@ def test_a_tiled_vae_does_not_keep_its_rank_in_the_job():
 
 @pytest.mark.full
 def test_the_example_decodes_a_video_over_ranks(tmp_path):
-    build("wan_vae").save_pretrained(tmp_path / "vae")
+    (vae := build("wan_vae")).save_pretrained(tmp_path / "vae")
+    save_file({"latents": torch.randn(1, vae.config.z_dim, 3, 7, 5)}, tmp_path / "clip.safetensors")
     for ranks in (1, 3):
         launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-        options = [f"--model={tmp_path / 'vae'}", "--size=40x56", "--frames=9", "--memory=64MiB"]
+        options = [*options_of_job("wan-video", "wan_video.py"), "--memory=64MiB"]
+        options += [f"--model={tmp_path / 'vae'}", f"--latents={tmp_path / 'clip.safetensors'}"]
         subprocess.run(
             [
                 *launcher,

@@ -4,8 +4,11 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
+import torch
+from diffusers import AutoencoderKL
 from support import BUILD, PATIENCE, ROOT
 
 # This also keeps them from the sanitizer builds, whose library a plain client cannot load.
@@ -69,3 +72,64 @@ def test_the_example_builds_through_cmake(prefix, example):
     run("cmake", "-S", example.parent, "-B", build, "-G", "Ninja", CMAKE_PREFIX_PATH=str(prefix))
     run("cmake", "--build", build)
     assert run(build / "example") == ""
+
+
+@pytest.fixture(scope="module")
+def examples(prefix, tmp_path_factory):
+    build = tmp_path_factory.mktemp("examples")
+    strict = "-DCMAKE_C_FLAGS=-Wall -Wextra -pedantic -Werror"
+    run(
+        "cmake",
+        "-S",
+        ROOT / "examples/c",
+        "-B",
+        build,
+        strict,
+        "-G",
+        "Ninja",
+        CMAKE_PREFIX_PATH=prefix,
+    )
+    run("cmake", "--build", build)
+    return build
+
+
+def on_ranks(count, *command):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--no-python"]
+    return run(*torchrun, "--local-addr=127.0.0.1", f"--nproc-per-node={count}", *command)
+
+
+def numbers(text):
+    return torch.tensor([float(line) for line in text.split()], dtype=torch.float64)
+
+
+def test_the_example_of_one_op(examples):
+    assert numbers(run(examples / "one_op")).tolist() == [4, 6, 4, 6, 9, 6, 4, 6, 4]
+
+
+def test_the_example_of_a_sharded_step(examples):
+    source = (ROOT / "examples/c/sharded_step.c").read_text()
+    table = re.search(r"targets\[.*?= (.*?);", source, re.DOTALL)[1]
+    w = torch.zeros(5, dtype=torch.float64, requires_grad=True)
+    (w - numbers(re.sub("[{},]", " ", table)).view(4, 5)).square().mean(1).sum().backward()
+    torch.optim.Adam([w], 0.1).step()
+    alone = run(examples / "sharded_step")
+    assert torch.allclose(numbers(alone), torch.cat([w.grad.norm()[None], w]), atol=1e-6)
+    assert on_ranks(3, examples / "sharded_step") == alone
+
+
+def test_the_example_of_a_tiled_decode(examples):
+    def made_up(like):
+        at = torch.arange(like.numel())
+        return ((at * at + len(at)) % 101 - 50).view(like.shape) / 200
+
+    vae = AutoencoderKL(
+        block_out_channels=[32, 32],
+        down_block_types=["DownEncoderBlock2D"] * 2,
+        up_block_types=["UpDecoderBlock2D"] * 2,
+    ).requires_grad_(False)
+    vae.load_state_dict({name: made_up(each) for name, each in vae.state_dict().items()})
+    wanted = vae.double().decode(made_up(torch.empty(1, 4, 256, 16)).double()).sample
+    whole = run(examples / "tiled_decode")
+    assert torch.allclose(numbers(whole), wanted.flatten(), atol=1e-4)
+    assert run(examples / "tiled_decode", "5") == whole
+    assert on_ranks(2, examples / "tiled_decode") == whole
