@@ -62,7 +62,8 @@ void operator delete[](void* data, size_t /*bytes*/) noexcept { give_back(data);
 
 // NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
 extern "C" int posix_memalign(void** data, size_t alignment, size_t bytes) noexcept {
-  *data = fails_now() ? nullptr : memalign(alignment, bytes);
+  constexpr size_t kMostBytes = size_t{1} << 36;  // AddressSanitizer would end the program
+  *data = fails_now() || bytes > kMostBytes ? nullptr : memalign(alignment, bytes);
   return *data != nullptr ? 0 : ENOMEM;
 }
 
