@@ -27,9 +27,9 @@ def main() -> None:
         ways = [(ht.conv2d, *halves), (ht.conv2d, x, w), (torch.conv2d, *halves)]
         times: list[list[float]] = [[] for _ in ways]
         for _ in range(ROUNDS):
-            for (convolve, *operands), taken in zip(ways, times, strict=True):
+            for (convolve, pixels, filters), taken in zip(ways, times, strict=True):
                 start = time.perf_counter()
-                convolve(*operands, None, stride, taps // 2)
+                convolve(pixels, filters, None, stride, taps // 2)
                 taken.append(1000 * (time.perf_counter() - start))
         ours, wide, theirs = map(statistics.median, times)
         print_row(title, spread(times[0]), ratio(wide, ours), spread(times[2]), ratio(theirs, ours))

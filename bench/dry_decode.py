@@ -17,11 +17,11 @@ from halotile._program import dense_strides
 def blank(shape: Sequence[int], is_filter: bool = False) -> _abi.Tensor:
     address, device = ctypes.c_void_p(), _abi.Device(*stream.device)
     _abi.check(_abi.library.ht_allocate(device, 2 * math.prod(shape), ctypes.byref(address)))
-    strides = dense_strides(shape)
+    strides = dense_strides(tuple(shape))
     if is_filter:  # channels-last, as `halotile vae` has them
-        filters, rows, columns, channels = dense_strides([shape[0], *shape[2:], shape[1]])
+        filters, rows, columns, channels = dense_strides((shape[0], *shape[2:], shape[1]))
         strides = (filters, channels, rows, columns)
-    return _vae.tensor_at(address.value, stream.device, _abi.BFLOAT16, shape, strides)
+    return _vae.tensor_at(address.value or 0, stream.device, _abi.BFLOAT16, shape, strides)
 
 
 name, (shape, memory, spill) = sys.argv[1], map(json.loads, sys.argv[2:])

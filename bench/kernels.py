@@ -74,7 +74,9 @@ def time_in_turn(
     build: Path, index: int, row: Row, mode: str
 ) -> tuple[list[float], dict[str, list[float]]]:
     """On the CPU, where a busy spell of the machine should hit both sides."""
-    ours, theirs, peers = [], defaultdict(list), None
+    ours: list[float] = []
+    theirs: dict[str, list[float]] = defaultdict(list)
+    peers = None
     for _ in range(CPU_ROUNDS):
         times, fingerprints = time_ours(build, "cpu", rows.CPU_SHAPES, f"{index}/{mode}")
         ours += times
