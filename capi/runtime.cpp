@@ -37,7 +37,15 @@ ht_status ht_stream_describe(const ht_stream* stream, ht_stream_desc* desc) {
 }
 
 ht_status ht_stream_sync(ht_stream* stream) {
-  return guard(__func__, [&] { required(stream, "stream").record().sync(); });
+  return guard(__func__, [&] {
+    ht_stream& own = required(stream, "stream");
+    try {
+      own.record().sync();
+    } catch (const std::bad_alloc&) {
+      own.sync_quietly();  // whatever the status, the caller may now free what the work used
+      throw;
+    }
+  });
 }
 
 ht_status ht_stream_wait(ht_stream* stream, const ht_event* event) {

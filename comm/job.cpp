@@ -247,7 +247,7 @@ Marker Job::enqueue(Stream& stream, Order order) {
     return last_ = stream.record();
   } catch (const std::bad_alloc&) {
     // The call is half made: this rank is out of step, and last_ may not cover its work.
-    abort("host memory is exhausted");
+    if (!is_alone) abort("host memory is exhausted");
     stream.sync_quietly();
     throw;
   }

@@ -1,7 +1,7 @@
 """Trains a ControlNet for Flux. All ranks precompute, and the frozen transformer is sharded.
 
     torchrun --nproc-per-node 8 examples/flux_controlnet.py --model FLUX.1-dev \\
-        --data pictures --controls edges --out run --recompute
+        --data pictures --controls edges --out run --microbatches 8 --recompute
 
 --data holds pictures, each with its caption in a .txt file of the same name. --controls holds a
 picture of that name for each. OUT/controlnet is the result, for `from_pretrained`.

@@ -274,7 +274,7 @@ void Stream::sync_quietly() noexcept {
   try {
     record().sync_quietly();
   } catch (const std::exception&) {  // no memory for a marker, or a GPU that runs nothing more
-    if (queue_) queue_->drain();
+    if (queue_) queue_->drain();     // on a GPU, freeing memory waits by itself
   }
 }
 

@@ -14,7 +14,8 @@ std::atomic<bool> has_failed = false;
 thread_local bool is_spared = false;
 
 bool fails_now() {
-  if (is_spared || until_failure <= 0 || --until_failure != 0) return false;
+  if (is_spared || until_failure <= 0) return false;
+  if (--until_failure != 0) return false;
   has_failed = true;
   return true;
 }

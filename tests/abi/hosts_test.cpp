@@ -10,9 +10,9 @@ namespace ht::test {
 namespace {
 
 TEST(Threads, EachHasItsOwnHandlesAndItsOwnMessage) {
-  std::vector<std::jthread> threads;
+  std::jthread threads[4];
   for (int thread = 0; thread < 4; ++thread)
-    threads.emplace_back([thread] {
+    threads[thread] = std::jthread([thread] {
       for (const Scenario scenario : all_scenarios()) {
         const Outcome outcome = try_out(scenario, {.faults = {thread % 2 == 0 ? -1 : 8 + thread}});
         if (outcome.status != HT_OK)
@@ -30,9 +30,9 @@ TEST(Threads, MayShareAStream) {
   const ht_tensor *one = t.sound({1}), *total = t.sound({1});
   check(ht_fill(1, one, stream));
   {
-    std::vector<std::jthread> threads;
-    for (int thread = 0; thread < 4; ++thread)
-      threads.emplace_back([=] {
+    std::jthread threads[4];
+    for (std::jthread& thread : threads)
+      thread = std::jthread([=] {
         for (int turn = 1; turn <= 500; ++turn) {
           check(ht_add(total, one, total, stream));
           if (turn % 100 == 0) check(ht_stream_sync(stream));

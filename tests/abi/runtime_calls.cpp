@@ -13,6 +13,15 @@ ht_event* timed_event(Trial& t) {
   return t.pointer(event);
 }
 
+// It holds that work back until the host waits.
+ht_stream*& about_to_fill(Trial& t, const ht_tensor* y) {
+  const ht_stream_desc desc{.struct_size = sizeof desc, .shuffle_seed = 1};
+  ht_stream*& stream = t.owned(ht_stream_destroy);
+  check(ht_stream_create(&desc, &stream));
+  check(ht_fill(1, y, stream));
+  return stream;
+}
+
 // Null without a GPU.
 ht_graph*& empty_graph(Trial& t) {
   ht_stream* stream = t.sound_gpu_stream();
@@ -49,16 +58,17 @@ std::vector<Scenario> runtime_scenarios() {
         HT_CALL(ht_stream_create, t.sized(desc, kOptional), t.pointer(&t.owned(ht_stream_destroy)));
       },
       [](Trial& t) {
-        const ht_stream_desc desc{.struct_size = sizeof desc, .shuffle_seed = 1};
-        ht_stream* stream = nullptr;
         const ht_tensor* y = t.sound({2});
-        check(ht_stream_create(&desc, &stream));
-        check(ht_fill(1, y, stream));
-        HT_CALL(ht_stream_destroy, stream);
+        HT_CALL(ht_stream_destroy, std::exchange(about_to_fill(t, y), nullptr));
         EXPECT_EQ(*static_cast<float*>(y->data), 1);
       },
       [](Trial& t) { HT_CALL(ht_stream_describe, t.stream(), t.sized(ht_stream_desc{})); },
       [](Trial& t) { HT_CALL(ht_stream_sync, t.stream()); },
+      [](Trial& t) {
+        const ht_tensor* y = t.sound({2});
+        HT_CALL(ht_stream_sync, about_to_fill(t, y));
+        EXPECT_EQ(*static_cast<float*>(y->data), 1);
+      },
       [](Trial& t) { HT_CALL(ht_stream_wait, t.stream(), timed_event(t)); },
       [](Trial& t) { HT_CALL(ht_stream_watch, t.stream(), nullptr, nullptr); },
       [](Trial& t) { HT_CALL(ht_range_push, t.pointer("name"), t.stream()); },

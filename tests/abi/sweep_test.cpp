@@ -71,7 +71,8 @@ TEST(Sweep, ReachesEveryEntry) {
       declared.insert(line.substr(line.rfind(' ') + 1));
     }
   }
-  for_each_call(all_scenarios(), [&](auto, auto, auto& sound) { reached.insert(sound.entry); });
+  for_each_call(all_scenarios(),
+                [&](auto, const auto&, auto& sound) { reached.insert(sound.entry); });
   EXPECT_EQ(reached, declared);
 }
 

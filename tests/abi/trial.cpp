@@ -153,7 +153,6 @@ void Trial::finish(ht_status status) {
   std::strncpy(message, ht_last_error(), sizeof message - 1);
   outcome_.later_status = stream_ != nullptr ? ht_stream_sync(stream_) : HT_OK;
   outcome_.ran_out = stop_failing();
-  if (stream_ != nullptr) ht_stream_sync(stream_);
   outcome_.status = status;
   outcome_.message = message;
 }

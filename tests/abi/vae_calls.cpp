@@ -23,7 +23,8 @@ void create_vae(Trial& t) {
   auto& entries = *t.keep(std::vector(std::begin(kEntries), std::end(kEntries)));
   entries[0] = {t.pointer(entries[0].key), t.pointer(entries[0].text)};
   entries[1].count = t.length(1);
-  const ht_config config{.items = t.pointer(entries.data()), .count = t.length(kConfig.count)};
+  const ht_config config{.items = t.pointer(entries.data()),
+                         .count = t.length(std::size(kEntries))};
   HT_CALL(ht_vae_create, t.pointer(&config), t.pointer(&t.owned(ht_vae_destroy)));
 }
 
