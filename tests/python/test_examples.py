@@ -86,9 +86,7 @@ def test_sana_under_accelerate_equals_a_run_that_was_resumed_on_other_ranks(tmp_
         Image.fromarray(pixels).save(data / f"{index}.{'png' if index % 2 else 'JPG'}")
         (data / f"{index}.txt").write_text(caption)
     usual = [
-        *options_of_job("sana", "sana.py"),
-        "--model",
-        model,
+        *options_of_job("sana", "sana.py", model),
         "--data",
         data,
         "--pixels=32",

@@ -60,6 +60,9 @@ def test_results_and_gradients_match_diffusers(variant, encode):
     name, changes = VARIANTS[variant]
     vae = build(name, **changes)
     x = input_for(vae, encode, 5, 3, samples=2, frames=3)
+    if variant == "dc_ae" and encode:
+        # That one puts a ReLU's input 2e-8 from 0, where rounding moves any fp32 gradient by 1e-2.
+        x = noise(*x.shape, seed=10)
     wanted = outcome(vae, x, encode)
     whole = outcome(ht.tile(vae), x, encode)
     thin = outcome(ht.tile(vae, band_rows=1, chunk_frames=2), x, encode)
