@@ -131,16 +131,8 @@ def test_dmd2_under_torchrun_equals_one_rank(tmp_path):
         scheduler=diffusers.EulerDiscreteScheduler(beta_schedule="scaled_linear"),
     )
     (prompts := tmp_path / "prompts.txt").write_text("\n".join(CAPTIONS))
-    usual = options_of_job("distillation", "dmd2.py")
-    usual += [
-        "--model",
-        model,
-        "--prompts",
-        prompts,
-        "--pixels=64",
-        "--microbatches=2",
-        "--lr=1e-3",
-    ]
+    usual = options_of_job("distillation", "dmd2.py", model)
+    usual += ["--prompts", prompts, "--pixels=64", "--microbatches=2", "--lr=1e-3"]
     usual += ["--steps=4", "--critic-steps=2"]
 
     torchrun = ["torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
@@ -183,8 +175,8 @@ def test_flux_controlnet_outlasts_a_rank_that_works_alone_and_equals_one_rank(tm
     )
     data = write_photos(tmp_path / "data", 5)
     controls = write_photos(tmp_path / "controls", 5, [(33, 50)])
-    usual = options_of_job("flux-controlnet", "flux_controlnet.py")
-    usual += ["--model", model, "--data", data, "--controls", controls, "--pixels=32", "--lr=1e-3"]
+    usual = options_of_job("flux-controlnet", "flux_controlnet.py", model)
+    usual += ["--data", data, "--controls", controls, "--pixels=32", "--lr=1e-3"]
     usual += ["--layers=1", "--single-layers=1", "--microbatches=3"]
 
     limit = 4

@@ -326,8 +326,8 @@ def test_the_example_decodes_a_video_over_ranks(tmp_path):
     save_file({"latents": torch.randn(1, vae.config.z_dim, 3, 7, 5)}, tmp_path / "clip.safetensors")
     for ranks in (1, 3):
         launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-        options = [*options_of_job("wan-video", "wan_video.py"), "--memory=64MiB"]
-        options += [f"--model={tmp_path / 'vae'}", f"--latents={tmp_path / 'clip.safetensors'}"]
+        options = options_of_job("wan-video", "wan_video.py", tmp_path / "vae")
+        options += ["--memory=64MiB", f"--latents={tmp_path / 'clip.safetensors'}"]
         subprocess.run(
             [
                 *launcher,
