@@ -3,6 +3,8 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <atomic>
+
 #include "runtime/error.hpp"
 
 namespace ht {
@@ -39,7 +41,9 @@ std::string path_beside_library(const char* file) {
 }
 
 const GpuBackend& gpu_backend() {
-  static const GpuBackend* const backend = load();
+  // Loading twice is harmless. ThreadSanitizer hangs where a static's initialiser throws.
+  static std::atomic<const GpuBackend*> backend = nullptr;
+  if (backend == nullptr) backend = load();
   return *backend;
 }
 
