@@ -30,6 +30,18 @@ struct PlainAccess {
   }
 };
 
+// Writes past the caches. It needs holds_whole_lines(), and end_streaming() afterwards.
+struct StreamingAccess : PlainAccess {
+  static void put(const Matrix& matrix, int64_t row, int64_t col, Vec value) {
+    stream(reinterpret_cast<float*>(matrix.data) + row * matrix.row_stride + col, value);
+  }
+};
+
+inline bool holds_whole_lines(const Matrix& matrix, int64_t cols) {
+  return matrix.is_plain() && reinterpret_cast<uintptr_t>(matrix.data) % (4 * kMaxLanes) == 0 &&
+         matrix.row_stride % kMaxLanes == 0 && cols % kMaxLanes == 0;
+}
+
 // The first lanes of plain fp32.
 struct FirstAccess {
   int count;
@@ -66,13 +78,6 @@ struct AnyAccess {
     put(matrix, matrix.offset(row, col), value);
   }
 };
-
-// For a loop that walks down the columns of some rows, which the processor cannot foresee: asks for
-// a vector of a later row.
-inline void prefetch(const Matrix& matrix, int64_t row, int64_t col) {
-  prefetch(reinterpret_cast<uintptr_t>(matrix.data) +
-           matrix.offset(row, col) * size_of(matrix.dtype));
-}
 
 // For a loop that walks down the columns of some rows, which the processor cannot foresee: asks for
 // later rows, from the element at `offset` on, in the order of memory.

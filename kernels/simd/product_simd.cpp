@@ -59,14 +59,8 @@ Vec add_products(Vec a, Vec b, Vec sum) {
 #if defined(HT_SIMD_AVX512)
   // As assembly, so that this one instruction needs no build of its own.
   if constexpr (kPaired) asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return kPaired ? sum : fma(a, b, sum);
-#elif defined(HT_SIMD_AVX2)
-  // Left to choose the form, GCC moves sums between its 16 registers, and then to the stack.
-  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-  return sum;
-#else
-  return fma(a, b, sum);
 #endif
+  return kPaired ? sum : add_product(sum, a, b);
 }
 
 // Does `tiles` tiles, one below the other, from `row` and `col`.

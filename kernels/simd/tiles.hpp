@@ -15,7 +15,14 @@ struct TileKernels {
   // to = (sums + bias) + residual. bias is one row of whole vectors; it and residual are optional.
   void (*finish)(const float* sums, int64_t sums_stride, const float* bias, Matrix residual,
                  Matrix to, int64_t rows, int64_t cols);
+  // The same bits, but whole lines of `to` are written without being read first.
+  decltype(finish) finish_past_the_cache;
 };
 HT_DECLARE_SIMD_TABLE(TileKernels);
+
+// Its start would be gone from the cache before the next op came to it.
+inline bool outgrows_the_cache(const View& result) {
+  return result.elements() * size_of(result.dtype) >= int64_t{24} << 20;
+}
 
 }  // namespace ht

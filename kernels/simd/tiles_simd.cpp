@@ -72,21 +72,31 @@ void pack(Matrix from, float* to, int64_t to_stride, int64_t rows, int64_t cols)
   });
 }
 
+template <bool kPastTheCache>
 void finish(const float* sums, int64_t sums_stride, const float* bias, Matrix residual, Matrix to,
             int64_t rows, int64_t cols) {
-  for_each_vector(all_plain(residual, to), rows, cols, [=](int64_t row, int64_t col, auto access) {
+  const auto write = [=](int64_t row, int64_t col, auto access) {
     Vec value = load(sums + row * sums_stride + col);
     if (bias != nullptr) value += load(bias + col);
     if (residual) value += access.get(residual, row, col);
     access.put(to, row, col, value);
-  });
+  };
+  if constexpr (!kPastTheCache) {
+    for_each_vector(all_plain(residual, to), rows, cols, write);
+  } else if (residual.is_plain() && residual.data != to.data && holds_whole_lines(to, cols)) {
+    for (int64_t row = 0; row < rows; ++row)
+      for (int64_t col = 0; col < cols; col += kLanes) write(row, col, StreamingAccess{});
+    end_streaming();
+  } else {
+    finish<false>(sums, sums_stride, bias, residual, to, rows, cols);
+  }
 }
 
 }  // namespace
 
 template <>
 const TileKernels& simd_table_for<TileKernels, kIsa>() {
-  static constexpr TileKernels kTable{copy, pack, finish};
+  static constexpr TileKernels kTable{copy, pack, finish<false>, finish<true>};
   return kTable;
 }
 

@@ -43,6 +43,18 @@ using UnalignedVec = float __attribute__((vector_size(4 * kLanes), aligned(4)));
 inline Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
 inline void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
 
+// To an aligned address, past the caches. Other threads see it only after end_streaming().
+#if defined(HT_SIMD_AVX512)
+inline void stream(float* to, Vec value) { _mm512_stream_ps(to, value); }
+inline void end_streaming() { _mm_sfence(); }
+#elif defined(HT_SIMD_AVX2)
+inline void stream(float* to, Vec value) { _mm256_stream_ps(to, value); }
+inline void end_streaming() { _mm_sfence(); }
+#else
+inline void stream(float* to, Vec value) { store(to, value); }
+inline void end_streaming() {}
+#endif
+
 // Into the second-level cache. The address need not be valid.
 inline void prefetch(uintptr_t address) { __builtin_prefetch(bits_as<const void*>(address), 0, 2); }
 
@@ -131,6 +143,17 @@ inline void interleave(Vec a, Vec b, Vec& low, Vec& high) {
 #endif
 
 inline Vec fma(float a, Vec b, Vec c) { return fma(splat(a), b, c); }
+
+// For a loop that fills the registers with sums. Left to choose among the instruction's forms on
+// AVX2, GCC moves the sums between its 16 registers, and then to the stack.
+inline Vec add_product(Vec sum, Vec a, Vec b) {
+#if defined(HT_SIMD_AVX2)
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return fma(a, b, sum);
+#endif
+}
 
 inline Vec from_bf16(HalfBits x) { return bits_as<Vec>(__builtin_convertvector(x, Bits) << 16); }
 inline HalfBits to_bf16(Vec x) {

@@ -25,7 +25,9 @@ constexpr ConvCase kCases[] = {
     {"wide_kernel", {1, 9, 9, 17}, {9, 7, 7}, {3, 3, 3, 3}},
     {"padding_past_the_kernel", {1, 3, 3, 4}, {4, 2, 2}, {5, 6, 70, 4}},
     {"groups", {2, 7, 7, 51}, {57, 3, 3}, {1, 1, 1, 1}, {}, 3},
-    {"depthwise_past_the_blocks", {1, 18, 33, 97}, {97, 3, 3}, {1, 1, 1, 1}, {}, 97},
+    {"depthwise_past_the_blocks", {1, 61, 33, 17}, {17, 3, 3}, {1, 1, 1, 1}, {}, 17},
+    {"depthwise_past_the_chunk", {1, 3, 9, 257}, {257, 3, 3}, {1, 1, 1, 1}, {}, 257},
+    {"depthwise_stride_past_the_kernel", {1, 13, 90, 6}, {6, 2, 3}, {3, 0, 9, 0}, {5, 40}, 6},
     {"depthwise_5x5_strided", {2, 11, 12, 24}, {24, 5, 5}, {2, 1, 0, 2}, {2, 2}, 24},
     {"depthwise_in_slabs", {3, 45, 50, 5}, {5, 3, 3}, {1, 1, 1, 1}, {}, 5},
     {"depthwise_multiplier", {2, 6, 6, 7}, {21, 3, 3}, {1, 1, 1, 1}, {}, 7},
@@ -92,6 +94,19 @@ TEST_P(Conv, TilesOfDepthwise) {
         {"5x5", {2, 11, 19, 12}, {12, 5, 5}, {2, 1, 0, 3}, {}, 12},
         {"strided", {1, 7, 9, 12}, {12, 4, 3}, {1, 1, 1, 1}, {2, 1}, 12}})
     for_each_float([&](ht_dtype dtype) { expect_matches_fp64(c, dtype); });
+}
+
+// The batch's results are large enough to be written past the cache, and one sample's are not.
+TEST_P(Conv, LargeDepthwiseBatchEqualsASampleAlone) {
+  HT_SKIP_IF_BRIEF();
+  if (backend().is_gpu()) GTEST_SKIP() << "only the CPU writes past the cache";
+  ConvInputs in = make_conv_inputs({"large", {6, 64, 65, 256}, {256, 3, 3}, {1, 1, 1, 1}, {}, 256});
+  const Results batch = run_conv(in, stream);
+  for (Array* array : {&in.x, &in.sample_bias, &in.residual, &in.dy, &in.dx_residual})
+    *array = array->sliced(0, 5, 1);
+  const Results alone = run_conv(in, stream);
+  for (const char* name : {"y", "dx"})
+    EXPECT_TRUE(has_same_bits(alone.at(name), batch.at(name).sliced(0, 5, 1))) << name;
 }
 
 TEST_P(Conv, LongSumsOfLikeTermsKeepTheTolerance) {
