@@ -67,11 +67,11 @@ class Scorer {
         out_lines(op.out, {1, 1, kQueryBlock, op.value_dim()}),
         key_stride(packed_stride(op.key_dim())),
         value_stride(packed_stride(op.value_dim())),
-        query_columns(reserve(op.key_dim() * kQueryBlock)),
+        query_columns(reserve(op.key_dim() * kTilePitch)),
         key_rows(reserve(kKeyBlock * key_stride)),
         value_rows(reserve(kKeyBlock * value_stride)),
-        scores(reserve(kKeyBlock * kQueryBlock)),
-        mask(reserve(op.mask ? kKeyBlock * kQueryBlock : 0)) {}
+        scores(reserve(kKeyBlock * kTilePitch)),
+        mask(reserve(op.mask ? kKeyBlock * kTilePitch : 0)) {}
 
   size_t workspace_bytes() const { return layout.bytes(); }
 
@@ -80,15 +80,25 @@ class Scorer {
   int64_t heads() const { return op.q.shape[0] * op.q.shape[1]; }
   Head head(int64_t index) const { return {index / op.q.shape[1], index % op.q.shape[1]}; }
 
-  // Past this, a causal mask hides every key from these queries.
-  int64_t visible_keys(Range queries) const {
-    if (op.desc.causal == 0) return op.keys();
-    return std::clamp<int64_t>(queries.end() + op.desc.causal_offset, 0, op.keys());
+  // Past this, every key is hidden from these queries: by a causal mask, or as a text's padding.
+  int64_t visible_keys(Scratch scratch, Head head, Range queries) const {
+    int64_t end = op.desc.causal == 0
+                      ? op.keys()
+                      : std::clamp<int64_t>(queries.end() + op.desc.causal_offset, 0, op.keys());
+    if (!op.mask || op.masks_by_query) return end;
+    const float hidden =
+        op.mask.dtype == DType::boolean ? 0 : -std::numeric_limits<float>::infinity();
+    while (end > 0) {
+      const int64_t first = std::max<int64_t>(end - kKeyBlock, 0);
+      tiles.pack(head.rows(op.mask, queries).from(0, first), scratch[mask], 0, 1, end - first);
+      for (; end > first; --end)
+        if (scratch[mask][end - 1 - first] != hidden) return end;
+    }
+    return 0;
   }
 
   void pack_columns(const View& view, Head head, Range queries, float* to) const {
-    tiles.pack(head.rows(view, queries).transposed(), to, kQueryBlock, view.shape[3],
-               queries.count);
+    tiles.pack(head.rows(view, queries).transposed(), to, kTilePitch, view.shape[3], queries.count);
   }
 
   // Scaled now, so that the scores need no pass of their own.
@@ -113,9 +123,9 @@ class Scorer {
     products.multiply({.a = rows.data,
                        .a_row_stride = rows.stride,
                        .b = columns,
-                       .b_step = kQueryBlock,
+                       .b_step = kTilePitch,
                        .c = to.scores,
-                       .c_stride = kQueryBlock,
+                       .c_stride = kTilePitch,
                        .rows = to.keys,
                        .cols = to.queries,
                        .depth = rows.dims,
@@ -128,9 +138,9 @@ class Scorer {
                        .a_row_stride = 1,
                        .a_step = rows.stride,
                        .b = weights.scores,
-                       .b_step = kQueryBlock,
+                       .b_step = kTilePitch,
                        .c = columns,
-                       .c_stride = kQueryBlock,
+                       .c_stride = kTilePitch,
                        .rows = rows.dims,
                        .cols = weights.queries,
                        .depth = weights.keys,
@@ -146,11 +156,14 @@ class Scorer {
     dot_products(scored.keys, scratch[query_columns], tile,
                  keys.end() < op.keys() ? head.lines(key_lines, keys.end())
                                         : head.lines(query_lines, queries.end()));
-    if (op.mask)
-      tiles.pack(head.rows(op.mask, queries).from(0, keys.first).transposed(), scratch[mask],
-                 kQueryBlock, keys.count, queries.count);
-    softmax.hide(tile, {op.mask ? scratch[mask] : nullptr, op.mask.dtype == DType::boolean,
-                        op.desc.causal != 0, queries.first + op.desc.causal_offset - keys.first});
+    const Matrix masked = head.rows(op.mask, queries).from(0, keys.first);
+    if (masked && op.masks_by_query)
+      tiles.pack(masked.transposed(), scratch[mask], kTilePitch, keys.count, queries.count);
+    else if (masked)
+      tiles.pack(masked, scratch[mask], 0, 1, keys.count);
+    softmax.hide(
+        tile, {masked ? scratch[mask] : nullptr, op.masks_by_query, op.mask.dtype == DType::boolean,
+               op.desc.causal != 0, queries.first + op.desc.causal_offset - keys.first});
     return scored;
   }
 
@@ -169,7 +182,7 @@ class Scorer {
 class Forward : public Scorer {
  public:
   Forward(const Attention& attention, Cpu on)
-      : Scorer(attention, on), out_columns_(reserve(op.value_dim() * kQueryBlock)) {}
+      : Scorer(attention, on), out_columns_(reserve(op.value_dim() * kTilePitch)) {}
 
   void operator()(std::byte* workspace) const {
     cpu.parallel_for(heads() * query_blocks.count(), [&](int64_t task, int thread) {
@@ -185,10 +198,10 @@ class Forward : public Scorer {
     float total[kQueryBlock] = {};
     const RunningSoftmax running{largest, total, scratch[out_columns_], op.value_dim()};
     std::ranges::fill(largest, -std::numeric_limits<float>::infinity());
-    std::fill_n(running.out, running.dims * kQueryBlock, 0.F);
+    std::fill_n(running.out, running.dims * kTilePitch, 0.F);
     pack_queries(scratch, head, queries);
 
-    const Blocks key_blocks{visible_keys(queries), kKeyBlock};
+    const Blocks key_blocks{visible_keys(scratch, head, queries), kKeyBlock};
     for (int64_t block = 0; block < key_blocks.count(); ++block) {
       const auto [tile, keys, values] =
           score(scratch, head, queries, key_blocks[block], Summed::values);
@@ -200,7 +213,7 @@ class Forward : public Scorer {
     }
 
     softmax.normalise(running, queries.count);
-    tiles.copy(Matrix::of_floats(running.out, kQueryBlock).transposed(), head.rows(op.out, queries),
+    tiles.copy(Matrix::of_floats(running.out, kTilePitch).transposed(), head.rows(op.out, queries),
                queries.count, running.dims);
     if (op.lse)
       tiles.copy(Matrix::of_floats(largest), head.rows(op.lse, queries), 1, queries.count);
@@ -222,9 +235,9 @@ class Backward : public Scorer {
         key_spans_{op.keys(), 4 * kKeyBlock},
         query_rows_(reserve(kQueryBlock * key_stride)),
         dout_rows_(reserve(kQueryBlock * value_stride)),
-        dout_columns_(reserve(op.value_dim() * kQueryBlock)),
-        dq_columns_(reserve(std::max(op.key_dim(), op.value_dim()) * kQueryBlock)),
-        gradients_(reserve(kKeyBlock * kQueryBlock)),
+        dout_columns_(reserve(op.value_dim() * kTilePitch)),
+        dq_columns_(reserve(std::max(op.key_dim(), op.value_dim()) * kTilePitch)),
+        gradients_(reserve(kKeyBlock * kTilePitch)),
         dk_rows_(reserve(keys_a_task() * key_stride)),
         dv_rows_(reserve(keys_a_task() * value_stride)) {}
 
@@ -266,7 +279,7 @@ class Backward : public Scorer {
     std::fill_n(scratch[dk_rows_], keys.count * key_stride, 0.F);
     std::fill_n(scratch[dv_rows_], keys.count * value_stride, 0.F);
     for (int64_t block = 0; block < query_blocks.count(); ++block)
-      if (wants_dq || visible_keys(query_blocks[block]) > keys.first)
+      if (wants_dq || visible_keys(scratch, head, query_blocks[block]) > keys.first)
         sweep_keys(scratch, head, query_blocks[block], keys, {.dq = wants_dq, .dkv = true});
     tiles.copy(Matrix::of_floats(scratch[dk_rows_], key_stride), head.rows(dk_, keys), keys.count,
                op.key_dim());
@@ -283,7 +296,7 @@ class Backward : public Scorer {
     pack_columns(dout_, head, queries, scratch[dout_columns_]);
     pack_columns(op.out, head, queries, dq);
     softmax.column_dots(dq, scratch[dout_columns_], op.value_dim(), queries.count, dots);
-    std::fill_n(dq, op.key_dim() * kQueryBlock, 0.F);
+    std::fill_n(dq, op.key_dim() * kTilePitch, 0.F);
     if (wanted.dkv) {
       tiles.pack(head.rows(op.q, queries), scratch[query_rows_], key_stride, queries.count,
                  op.key_dim());
@@ -291,7 +304,7 @@ class Backward : public Scorer {
                  op.value_dim());
     }
 
-    const int64_t end = std::min(span.end(), visible_keys(queries));
+    const int64_t end = std::min(span.end(), visible_keys(scratch, head, queries));
     for (int64_t first = span.first; first < end; first += kKeyBlock) {
       const auto [tile, keys, values] =
           score(scratch, head, queries, {first, std::min(kKeyBlock, end - first)},
@@ -308,7 +321,7 @@ class Backward : public Scorer {
                        scratch[dk_rows_] + (first - span.first) * key_stride);
     }
     if (wanted.dq)
-      tiles.copy(Matrix::of_floats(dq, kQueryBlock).transposed(), head.rows(dq_, queries),
+      tiles.copy(Matrix::of_floats(dq, kTilePitch).transposed(), head.rows(dq_, queries),
                  queries.count, op.key_dim());
   }
 
@@ -316,7 +329,7 @@ class Backward : public Scorer {
   void add_over_queries(ScoreTile weights, const float* rows, int64_t stride, int64_t dims,
                         float* sums) const {
     products.multiply({.a = weights.scores,
-                       .a_row_stride = kQueryBlock,
+                       .a_row_stride = kTilePitch,
                        .b = rows,
                        .b_step = stride,
                        .c = sums,

@@ -10,7 +10,7 @@ namespace {
 Vec usable_reference(Vec reference) { return reference == -kInfinity ? Vec{} : reference; }
 
 void scale(ScoreTile tile, float factor) {
-  for (int64_t row = 0; row < tile.keys * kQueryBlock; row += kQueryBlock)
+  for (int64_t row = 0; row < tile.keys * kTilePitch; row += kTilePitch)
     for (int64_t at = row; at < row + tile.queries; at += kLanes)
       store(tile.scores + at, load(tile.scores + at) * factor);
 }
@@ -22,10 +22,10 @@ void hide(ScoreTile tile, const ScoreRule& given) {
   if (rule.mask == nullptr && !crosses_diagonal) return;
   for (int64_t key = 0; key < tile.keys; ++key) {
     for (int64_t query = 0; query < tile.queries; query += kLanes) {
-      const int64_t at = key * kQueryBlock + query;
+      const int64_t at = key * kTilePitch + query;
       Vec value = load(tile.scores + at);
       if (rule.mask != nullptr) {
-        const Vec mask = load(rule.mask + at);
+        const Vec mask = rule.masks_by_query ? load(rule.mask + at) : splat(rule.mask[key]);
         if (rule.mask_is_bool)
           value = mask == 0.F ? hidden : value;
         else
@@ -45,9 +45,9 @@ Vec column_maximum(const float* column, int64_t rows, Vec start) {
   for (; row + 4 <= rows; row += 4) {
 #pragma GCC unroll 4
     for (int each = 0; each < 4; ++each)
-      chains[each] = max(load(column + (row + each) * kQueryBlock), chains[each]);
+      chains[each] = max(load(column + (row + each) * kTilePitch), chains[each]);
   }
-  for (; row < rows; ++row) chains[0] = max(load(column + row * kQueryBlock), chains[0]);
+  for (; row < rows; ++row) chains[0] = max(load(column + row * kTilePitch), chains[0]);
   return max(max(chains[0], chains[1]), max(chains[2], chains[3]));
 }
 
@@ -66,8 +66,8 @@ void absorb(ScoreTile tile, RunningSoftmax running) {
     const Vec reference = usable_reference(largest);
     Vec total{};
     for (int64_t key = 0; key < tile.keys; ++key) {
-      const Vec weight = exp(load(scores + key * kQueryBlock) - reference);
-      store(scores + key * kQueryBlock, weight);
+      const Vec weight = exp(load(scores + key * kTilePitch) - reference);
+      store(scores + key * kTilePitch, weight);
       total += weight;
     }
     const Vec shrink = exp(before - reference);
@@ -75,7 +75,7 @@ void absorb(ScoreTile tile, RunningSoftmax running) {
     store(running.total + query, fma(load(running.total + query), shrink, total));
     if (are_same(largest, before)) continue;  // as they soon nearly always are
     for (int64_t dim = 0; dim < running.dims; ++dim) {
-      float* out = running.out + dim * kQueryBlock + query;
+      float* out = running.out + dim * kTilePitch + query;
       store(out, load(out) * shrink);
     }
   }
@@ -86,7 +86,7 @@ void normalise(RunningSoftmax running, int64_t queries) {
     const Vec total = load(running.total + query);
     const Vec inverse = total == 0.F ? Vec{} : 1.F / total;
     for (int64_t dim = 0; dim < running.dims; ++dim) {
-      float* out = running.out + dim * kQueryBlock + query;
+      float* out = running.out + dim * kTilePitch + query;
       store(out, load(out) * inverse);
     }
   }
@@ -98,7 +98,7 @@ void normalise(RunningSoftmax running, int64_t queries) {
 void column_dots(const float* a, const float* b, int64_t dims, int64_t queries, float* dots) {
   for (int64_t query = 0; query < queries; query += kLanes) {
     Vec sum{};
-    for (int64_t at = query; at < dims * kQueryBlock; at += kQueryBlock)
+    for (int64_t at = query; at < dims * kTilePitch; at += kTilePitch)
       sum = fma(load(a + at), load(b + at), sum);
     store(dots + query, sum);
   }
@@ -109,7 +109,7 @@ void differentiate(ScoreTile tile, float* gradients, const float* lse, const flo
   for (int64_t query = 0; query < tile.queries; query += kLanes) {
     const Vec reference = usable_reference(load(lse + query));
     const Vec dot = load(dots + query);
-    for (int64_t at = query; at < tile.keys * kQueryBlock; at += kQueryBlock) {
+    for (int64_t at = query; at < tile.keys * kTilePitch; at += kTilePitch) {
       const Vec probability = exp(load(tile.scores + at) - reference);
       store(tile.scores + at, probability);
       store(gradients + at, probability * (load(gradients + at) - dot) * scale);

@@ -1,4 +1,4 @@
-// Attention's inner loops. Every tile has a column a query and rows of kQueryBlock floats, so a
+// Attention's inner loops. Every tile has a column a query and rows of kTilePitch floats, so a
 // query is one lane, and softmax needs no sum across a vector.
 #pragma once
 
@@ -7,6 +7,8 @@
 namespace ht {
 
 constexpr int64_t kQueryBlock = 64;
+// An odd number of cache lines, so that a narrow panel of a tile spreads over all the cache's sets.
+constexpr int64_t kTilePitch = kQueryBlock + kMaxLanes;
 
 struct ScoreTile {
   float* scores;  // a row a key
@@ -14,7 +16,8 @@ struct ScoreTile {
 };
 
 struct ScoreRule {
-  const float* mask;  // optional, laid out like the scores
+  const float* mask;    // optional
+  bool masks_by_query;  // it is then laid out like the scores, and otherwise has an entry a key
   bool mask_is_bool;
   bool causal;
   int64_t diagonal;  // if causal, query i sees key j when j <= i + diagonal
