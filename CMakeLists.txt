@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(halotile VERSION 0.1.0 LANGUAGES C CXX)
+project(halotile VERSION 1.0.0 LANGUAGES C CXX)
 
 option(HALOTILE_TRAINER "Build the halotile program" ON)
 option(HALOTILE_TESTS "Build the tests" OFF)

@@ -25,8 +25,8 @@ PYTEST = HALOTILE_BUILD=$(1) $(VENV)/bin/python -m pytest
 RUST := --manifest-path bindings/rust/Cargo.toml
 
 .NOTPARALLEL:
-.PHONY: all demo check test test-full test-asan test-tsan fuzz bench gpu-kit lint format install \
-	dist clean test-build reference
+.PHONY: all demo check test test-full test-asan test-tsan test-fresh fuzz bench gpu-kit lint \
+	format install dist clean test-build reference
 
 all:
 	@$(PACKAGES) --report build
@@ -73,6 +73,10 @@ test-asan test-tsan: test-%: reference
 	$(call compile,$(BUILD)/$*,-DHALOTILE_TESTS=ON -DHALOTILE_SANITIZE=$(SANITIZERS),all)
 	$(CTEST) $(BUILD)/$* -LE full
 	$(call PYTEST,$(BUILD)/$*) -m 'not slow and not full'
+
+test-fresh:
+	@$(PACKAGES) fresh
+	scripts/fresh-debian.sh $(BUILD)/fresh
 
 # No input of 4 KiB needs 64 MiB at once, or ten seconds.
 fuzz:

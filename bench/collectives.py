@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from bench.processes import output_of, with_package
-from bench.tables import print_header, print_row, spread
+from bench.tables import print_header, print_row
 
 RANKS, ROUNDS, ROUND_SECONDS = 2, 7, 0.1
 SIZES = [4096 * 4**step for step in range(9)]  # bytes of the whole tensor
@@ -80,19 +80,17 @@ def compare(build: Path, scratch: Path) -> None:
 
     with ThreadPoolExecutor(RANKS) as pool:
         said = next(iter(list(pool.map(run, range(RANKS)))))
-    print_header("2 ranks, fp32", "halotile, µs", "Bus GB/s", "Gloo, µs", "Bus GB/s", "Speed-up")
+    rows: dict[int, list[str]] = {}
     for op, size, *sides in map(json.loads, said.splitlines()):
         ours, theirs = map(statistics.median, sides)
-        cells = [
-            cell
-            for times in sides
-            for cell in (
-                spread([1e6 * each for each in times]),
-                f"{size * BUS_FACTORS[op] / statistics.median(times) / 1e9:.3g}",
-            )
-        ]
-        name = f"{size >> 20} MiB" if size >> 20 else f"{size >> 10} KiB"
-        print_row(f"{op}, {name}", *cells, f"{theirs / ours:.1f}x")
+        bandwidth = size * BUS_FACTORS[op] / ours / 1e9
+        rows.setdefault(size, []).extend(
+            (f"{1e6 * ours:,.0f}", f"{bandwidth:.3g}", f"{theirs / ours:.1f}x")
+        )
+    names = [op.replace("_", "-").capitalize() for op in BUS_FACTORS]
+    print_header("Size", *(cell for op in names for cell in (f"{op}, µs", "Bus GB/s", "Over Gloo")))
+    for size, cells in rows.items():
+        print_row(f"{size >> 20} MiB" if size >> 20 else f"{size >> 10} KiB", *cells)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from bench import (
     sd2,
     sharding,
     simulator,
+    start_up,
     steps,
     vae,
 )
@@ -38,6 +39,7 @@ PARTS = (
     "collectives",
     "control",
     "sharding",
+    "hooks",
     "vae",
     "vae-limits",
     "vae-ranks",
@@ -72,12 +74,12 @@ def run_part(part: str, build: Path, rows: str, compiles: bool, scratch: Path) -
     elif part == "sd2":
         sd2.compare(build, scratch, "cpu", compiles)
     elif part == "start-up":
-        sd2.measure_start_up(build, scratch)
+        start_up.measure(build, scratch)
     elif part == "patched":
         patched.compare(build, "cpu")
     elif part == "kernels":
         kernels.compare_on_cpu(build, rows)
-    elif part in ("bf16", "cliffs", "growth"):
+    elif part in ("bf16", "cliffs", "growth", "hooks"):
         print(output_of([sys.executable, "-m", f"bench.{part}"], with_package(build)), end="")
     elif part == "collectives":
         collectives.compare(build, scratch)

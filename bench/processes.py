@@ -1,6 +1,7 @@
 """Runs a command, and measures the memory of all its processes together."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -10,6 +11,16 @@ from pathlib import Path
 # Keeps freed memory in the process, which spares PyTorch the page faults that halotile's
 # preallocated outputs do not pay.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+
+
+def usual_variables() -> dict[str, str]:
+    """This process's, with the default malloc."""
+    return {key: value for key, value in os.environ.items() if key not in KEEP_FREED_MEMORY}
+
+
+def status_bytes(field: str) -> int:
+    found = re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(found[1]) if found else 0
 
 
 def with_package(build: Path) -> dict[str, str]:
@@ -44,7 +55,7 @@ def output_of(command: list[str], settings: dict[str, str] | None = None) -> str
 
 def peak_mib(command: list[str]) -> float:
     """Polling slows the command, so time it in another run."""
-    environment = {key: value for key, value in os.environ.items() if key not in KEEP_FREED_MEMORY}
+    environment = usual_variables()
     quiet = subprocess.DEVNULL
     peak = 0.0
     with subprocess.Popen(command, stdout=quiet, stderr=quiet, env=environment) as process:

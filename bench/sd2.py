@@ -1,9 +1,6 @@
-"""Steps of the whole Stable Diffusion 2 UNet at 256 pixels beside PyTorch; and how start-up grows
-with the data. The weights, pictures and embeddings are random, which changes no time."""
+"""Steps of the whole Stable Diffusion 2 UNet at 256 pixels, with random weights, beside PyTorch."""
 
-import argparse
 import json
-import os
 import resource
 import shutil
 import statistics
@@ -13,52 +10,16 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import yaml
-from diffusers import AutoencoderKL, UNet2DConditionModel
-from PIL import Image
+from diffusers import UNet2DConditionModel
 
-from bench.processes import KEEP_FREED_MEMORY, output_of, with_package
+from bench.made_up_data import make_cache, write_pictures
+from bench.processes import KEEP_FREED_MEMORY, usual_variables, with_package
 from bench.tables import print_header, print_row, ratio
 
 RECIPE = Path(__file__).resolve().parent.parent / "examples" / "sd2.yaml"
 STEPS, WARM_UP_STEPS, TOKENS = 5, 2, 77
-
-
-def write_pictures(folder: Path, count: int, side: int) -> Path:
-    folder.mkdir(parents=True)
-    coarse = np.random.default_rng(0).integers(0, 256, (count, 8, 8, 3), np.uint8)
-    for index, levels in enumerate(coarse):
-        Image.fromarray(levels).resize((side, side)).save(folder / f"{index}.jpg")
-        (folder / f"{index}.txt").write_text(f"picture {index}")
-    return folder
-
-
-def make_cache(build: Path, pictures: Path, side: int, text: tuple[int, int]) -> Path:
-    """With a VAE that has SD's shapes outside, and next to nothing inside."""
-    vae, cache = pictures.with_name("vae"), pictures.with_name("cache")
-    blocks = {
-        "down_block_types": ["DownEncoderBlock2D"] * 4,
-        "up_block_types": ["UpDecoderBlock2D"] * 4,
-    }
-    AutoencoderKL(block_out_channels=[8] * 4, norm_num_groups=2, **blocks).save_pretrained(vae)
-    output_of(
-        [*map(str, [build / "bin/halotile", "precompute", vae, pictures, cache, "--size", side])]
-    )
-    embed = [sys.executable, "-m", "bench.sd2", "embed", cache, *text]
-    output_of([*map(str, embed)], with_package(build))
-    return cache
-
-
-def embed_at_random(cache: Path, tokens: int, width: int) -> None:
-    import halotile.torch as ht
-
-    texts = [*(each["caption"] for each in ht.Cache(cache / "latents").samples), ""]
-    notes = {"captions": len(texts) - 1, "prompts": []}
-    ht.precompute(
-        lambda _: {"embedding": torch.randn(tokens, width)}, texts, cache / "text", notes=notes
-    )
 
 
 def step_in_pytorch(batch: int, device: str, ways: list[str]) -> None:
@@ -99,7 +60,7 @@ def step_in_pytorch(batch: int, device: str, ways: list[str]) -> None:
 def follow(command: list[Any], log: Path, variables: dict[str, str]) -> tuple[float, float]:
     """The median rate and the peak memory. It ends the command once the log has enough steps."""
     log.parent.mkdir(exist_ok=True)
-    usual = {key: value for key, value in os.environ.items() if key not in KEEP_FREED_MEMORY}
+    usual = usual_variables()
     errors = log.parent.with_suffix(".errors")
     with (
         log.open("w") as output,
@@ -126,7 +87,7 @@ def compare(build: Path, scratch: Path, device: str, compiles: bool) -> None:
     keys = {"data": cache, "out": log.parent, "batch": batch, "microbatch": batch, "device": device}
     keys |= {"precision": precision, "ema_decay": 0, "save_every": 0, "sample_rows": 0}
     ours = [build / "bin/halotile", "train", RECIPE, *(f"{k}={v}" for k, v in keys.items())]
-    theirs = [sys.executable, "-m", "bench.sd2", "pytorch", batch, device]
+    theirs = [sys.executable, "-m", "bench.sd2", batch, device]
     variables = with_package(build) | KEEP_FREED_MEMORY
     rows = {
         "halotile": follow(ours, log, {}),
@@ -146,51 +107,5 @@ def compare(build: Path, scratch: Path, device: str, compiles: bool) -> None:
         print_row(name, f"{rate:.3g}", ratio(rate, best), ratio(rate, compiled), f"{peak:.0f}")
 
 
-def measure_start_up(build: Path, scratch: Path) -> None:
-    """A whole run of one step, with a model so small that only the data counts."""
-    model: dict[str, Any] = {"block_out_channels": [8], "norm_num_groups": 2, "layers_per_block": 1}
-    model |= {
-        "down_block_types": ["DownBlock2D"],
-        "up_block_types": ["UpBlock2D"],
-        "sample_size": 8,
-    }
-    print_header(
-        "Start-up, pictures", "JPEGs of 256 pixels, s", "Peak MiB", "Their cache, s", "Peak MiB"
-    )
-    for count in (200, 2000, 20000):
-        pictures = write_pictures(scratch / str(count) / "pictures", count, 256)
-        cache, cells = make_cache(build, pictures, 16, (2, 8)), []
-        for data, more in ((pictures, {}), (cache, {"cross_attention_dim": 8})):
-            config: dict[str, Any] = {
-                "model": model | more,
-                "data": str(data),
-                "out": str(out := scratch / "out"),
-            }
-            config |= {"steps": 1, "batch": 1, "sample_rows": 0, "device": "cpu"}
-            (scratch / "config.yaml").write_text(yaml.safe_dump(config))
-            seconds = []
-            for _ in range(3):
-                shutil.rmtree(out, ignore_errors=True)
-                start = time.perf_counter()
-                output_of([str(build / "bin/halotile"), "train", str(scratch / "config.yaml")])
-                seconds.append(time.perf_counter() - start)
-            peak = json.loads((out / "metrics.jsonl").read_text())["memory_mib"]
-            cells += [f"{statistics.median(seconds):.2f}", f"{peak:.0f}"]
-        print_row(f"{count:,}", *cells)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description="The other processes of this benchmark.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    embed, pytorch = commands.add_parser("embed"), commands.add_parser("pytorch")
-    for name, kind in (("cache", Path), ("tokens", int), ("width", int)):
-        embed.add_argument(name, type=kind)
-    pytorch.add_argument("batch", type=int)
-    pytorch.add_argument("device")
-    pytorch.add_argument("ways", nargs="*", help="any of NHWC, checkpointing, patch and compile")
-    options = vars(parser.parse_args())
-    (embed_at_random if options.pop("command") == "embed" else step_in_pytorch)(**options)
-
-
-if __name__ == "__main__":
-    main()
+if __name__ == "__main__":  # the ways are any of NHWC, checkpointing, patch and compile
+    step_in_pytorch(int(sys.argv[1]), sys.argv[2], sys.argv[3:])

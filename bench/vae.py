@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from bench.processes import KEEP_FREED_MEMORY, with_package
+from bench.processes import KEEP_FREED_MEMORY, usual_variables, with_package
 from bench.tables import print_header, print_row, ratio, spread
 
 Figures = dict[str, Any]
@@ -43,7 +43,7 @@ LIMITED: dict[str, tuple[int, bool, list[Figures]]] = {
 
 def run(build: Path, ranks: int = 1, **job: Any) -> Figures:
     """Rank 0's figures. Only diffusers keeps its freed memory, which makes it faster."""
-    common = {key: value for key, value in os.environ.items() if key not in KEEP_FREED_MEMORY}
+    common = usual_variables()
     common |= with_package(build) | ({} if "tile" in job or ranks > 1 else KEEP_FREED_MEMORY)
     common |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
     common["HALOTILE_TOKEN"] = secrets.token_hex(8)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 import time
 from pathlib import Path
@@ -12,6 +11,7 @@ import diffusers
 import torch
 
 import halotile.torch as ht
+from bench.processes import status_bytes
 
 CONFIGS = json.loads(Path(__file__).with_name("vaes.json").read_text())
 
@@ -22,8 +22,7 @@ def memory_mark(device: torch.device, field: str) -> int:
         return int(
             torch.cuda.max_memory_allocated() if field == "VmHWM" else torch.cuda.memory_allocated()
         )
-    found = re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
-    return 1024 * int(found[1]) if found else 0
+    return status_bytes(field)
 
 
 def forget_the_peak(device: torch.device) -> None:

@@ -82,7 +82,7 @@ void Workload::add_conv(const nlohmann::json& row) {
   add_call(ht_conv2d_forward_workspace, ht_conv2d_forward,
            {.desc = &conv_,
             .x = x,
-            .w = w,
+            .weight = w,
             .bias = has_bias ? input({outputs}) : nullptr,
             .residual = has_residual ? input(y_shape) : nullptr,
             .y = result(y_shape)});
@@ -90,10 +90,10 @@ void Workload::add_conv(const nlohmann::json& row) {
     add_call(ht_conv2d_backward_workspace, ht_conv2d_backward,
              {.desc = &conv_,
               .x = x,
-              .w = w,
+              .weight = w,
               .dy = input(y_shape),
               .dx = result(x_shape),
-              .dw = result(w_shape),
+              .dweight = result(w_shape),
               .dbias = has_bias ? result({outputs}) : nullptr});
 }
 
@@ -107,15 +107,15 @@ void Workload::add_conv3d(const nlohmann::json& row) {
   const ht_tensor* x = input(video);
   const ht_tensor* w = input(w_shape);
   add_call(ht_conv3d_forward_workspace, ht_conv3d_forward,
-           {.desc = &conv3d_, .x = x, .w = w, .y = result(video)});
+           {.desc = &conv3d_, .x = x, .weight = w, .y = result(video)});
   if (with_backward_)
     add_call(ht_conv3d_backward_workspace, ht_conv3d_backward,
              {.desc = &conv3d_,
               .x = x,
-              .w = w,
+              .weight = w,
               .dy = input(video),
               .dx = result(video),
-              .dw = result(w_shape)});
+              .dweight = result(w_shape)});
 }
 
 void Workload::add_linear_attention(const nlohmann::json& row) {

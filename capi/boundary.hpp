@@ -29,6 +29,8 @@ ht_status guard(const char* entry, const Body& body) noexcept {
     return report(entry, HT_OUT_OF_MEMORY, "host memory is exhausted");
   } catch (const std::exception& error) {
     return report(entry, HT_INTERNAL, error.what());
+  } catch (...) {
+    return report(entry, HT_INTERNAL, "a callback threw an exception, but it must return");
   }
 }
 

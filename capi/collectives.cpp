@@ -20,12 +20,6 @@ std::span<const Entry> list(const Entry* entries, int32_t count, const char* nam
   return {count > 0 ? &required(entries, name) : nullptr, static_cast<size_t>(count)};
 }
 
-ht_status transfer(const char* entry, ht_group* group, ht_message message, ht_stream* stream) {
-  return on_group(entry, group, stream, [&](auto& among, auto& on) {
-    ht::send_receive(among, {&message, 1}, on);
-  });
-}
-
 }  // namespace
 
 ht_status ht_all_gather(ht_group* group, const ht_tensor* part, const ht_tensor* whole,
@@ -86,14 +80,6 @@ ht_status ht_all_to_all(ht_group* group, const ht_tensor* x, const int64_t* send
 
 ht_status ht_barrier(ht_group* group, ht_stream* stream) {
   return on_group(__func__, group, stream, ht::barrier);
-}
-
-ht_status ht_send(ht_group* group, const ht_tensor* tensor, int32_t to, ht_stream* stream) {
-  return transfer(__func__, group, {tensor, to, 0}, stream);
-}
-
-ht_status ht_receive(ht_group* group, const ht_tensor* tensor, int32_t from, ht_stream* stream) {
-  return transfer(__func__, group, {tensor, from, 1}, stream);
 }
 
 ht_status ht_send_receive(ht_group* group, const ht_message* messages, int32_t count,

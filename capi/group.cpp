@@ -13,7 +13,7 @@ ht::Job& job_of(const ht_group* group) { return required(group, "group").job(); 
 
 }  // namespace
 
-ht_status ht_launcher_read(ht_launcher* launcher) {
+ht_status ht_launcher_read(ht_launcher_info* launcher) {
   return guard(__func__, [&] { ht::write_struct(ht::read_launcher(), launcher, "launcher"); });
 }
 
@@ -24,7 +24,8 @@ ht_status ht_group_create(const ht_group_desc* desc, ht_group** group) {
   });
 }
 
-ht_status ht_group_subset(const ht_group* parent, const ht_subset_desc* desc, ht_group** group) {
+ht_status ht_group_subset(const ht_group* parent, const ht_group_subset_desc* desc,
+                          ht_group** group) {
   return guard(__func__, [&] {
     ht_group*& result = required(group, "group");
     result = new ht_group(required(parent, "parent"), ht::read_struct(desc, "desc"));

@@ -7,7 +7,7 @@ namespace {
 
 void queue(const char* entry, Plan plan, const Operands& operands, ht_workspace workspace,
            ht_stream& stream) {
-  operands.check_memory(used_part(workspace, plan));
+  operands.check_memory(used_part(workspace, public_size(plan)));
   queue(entry, std::move(plan), workspace, stream);
 }
 

@@ -44,15 +44,6 @@ inline size_t public_size(const Plan& plan) {
   return plan.workspace_bytes() == 0 ? 0 : plan.workspace_bytes() + kAlignment - 1;
 }
 
-// Refuses a workspace that is too small, and returns the part that the plan may use.
-inline ht_workspace used_part(ht_workspace workspace, const Plan& plan) {
-  if (workspace.data == nullptr) workspace.bytes = 0;
-  if (workspace.bytes < public_size(plan))
-    refuse("workspace has ", workspace.bytes, " bytes, but this call needs ", public_size(plan),
-           "; ask its _workspace query");
-  return {workspace.data, public_size(plan)};
-}
-
 inline void report_choices(std::string_view op, const Plan& plan, const Stream& stream) {
   for (const Choice& choice : plan.choices()) stream.tuning().report(choice);
   if (!plan.choices().empty()) return;

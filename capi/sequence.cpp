@@ -74,7 +74,7 @@ ht_status ht_sequence_run(const ht_sequence* sequence, void* const* addresses,
     std::vector<std::pair<const char*, ht::Plan>> checked;
     ht::plan_steps(sequence, addresses, ht::required(stream, "stream"),
                    [&](const char* op, ht::Plan plan, const ht::Operands& operands) {
-                     operands.check_memory(ht::used_part(workspace, plan));
+                     operands.check_memory(ht::used_part(workspace, public_size(plan)));
                      checked.emplace_back(op, std::move(plan));
                    });
     for (auto& [op, plan] : checked) ht::queue(op, std::move(plan), workspace, *stream);

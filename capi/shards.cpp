@@ -24,13 +24,14 @@ ht_status on_shards(const char* entry, ht_shards* shards, ht_stream* stream, Met
                     Arguments... arguments) {
   return guard(entry, [&] {
     ht::Shards& self = required(shards, "shards");
-    (self.*method)(arguments..., required(stream, "stream"));
+    self.require_own_device(required(stream, "stream"));
+    (self.*method)(arguments..., *stream);
   });
 }
 
 }  // namespace
 
-ht_status ht_shards_create(const ht_shards_desc* desc, ht_group* group, const ht_stream* stream,
+ht_status ht_shards_create(ht_group* group, const ht_shards_desc* desc, const ht_stream* stream,
                            ht_shards** shards) {
   return guard(__func__, [&] {
     ht_shards*& result = required(shards, "shards");
@@ -119,8 +120,9 @@ ht_status ht_shards_expire(ht_shards* shards, ht_stream* stream) {
   return on_shards(__func__, shards, stream, &ht::Shards::expire);
 }
 
-ht_status ht_shards_copy(ht_shards* shards, int32_t unit, ht_workspace memory, ht_stream* stream) {
-  return on_shards(__func__, shards, stream, &ht::Shards::copy, unit, memory);
+ht_status ht_shards_copy(ht_shards* shards, int32_t unit, void* data, size_t bytes,
+                         ht_stream* stream) {
+  return on_shards(__func__, shards, stream, &ht::Shards::copy, unit, data, bytes);
 }
 
 ht_status ht_shards_offer_gradients(ht_shards* shards, int32_t unit, const uint8_t* used,

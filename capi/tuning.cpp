@@ -1,6 +1,4 @@
 // Entry points for watching and changing the choice of kernels.
-#include <algorithm>
-
 #include "capi/boundary.hpp"
 #include "runtime/tuning_text.hpp"
 
@@ -37,17 +35,18 @@ ht_status ht_stream_prefer(ht_stream* stream, const char* problem, const char* k
   });
 }
 
-ht_status ht_tuning_save(const ht_stream* stream, char* text, size_t capacity, size_t* bytes) {
+ht_status ht_stream_save_tuning(const ht_stream* stream, char* text, size_t capacity,
+                                size_t* bytes) {
   return guard(__func__, [&] {
     const int gpu = gpu_of(stream);
     const std::string written =
         ht::write_tuning(stream->tuning().preferences, ht::gpu_backend().describe(gpu));
     required(bytes, "bytes") = written.size();
-    if (capacity >= written.size()) std::ranges::copy(written, &required(text, "text"));
+    if (capacity > 0) written.copy(&required(text, "text"), capacity);
   });
 }
 
-ht_status ht_tuning_load(ht_stream* stream, const char* text, size_t bytes) {
+ht_status ht_stream_load_tuning(ht_stream* stream, const char* text, size_t bytes) {
   return guard(__func__, [&] {
     const int gpu = gpu_of(stream);
     ht::Preferences loaded =

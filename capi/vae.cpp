@@ -18,7 +18,7 @@ struct ht_vae_tape {
   ht::Origin origin;
 };
 
-ht_status ht_vae_create(const ht_config* config, ht_vae** vae) {
+ht_status ht_vae_create(const ht_vae_config* config, ht_vae** vae) {
   return guard(__func__, [&] {
     ht_vae*& result = required(vae, "vae");
     result = new ht_vae{std::make_shared<ht::vae::Model>(required(config, "config"))};

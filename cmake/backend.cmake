@@ -1,4 +1,4 @@
-# libhalotile_cuda.so, from every *.cu and *_cuda.cpp, and the few host files that those call.
+# libhalotile_cuda.so, from every *.cu and *_cuda.cpp, and the *_shared.cpp that both libraries hold.
 
 set(HALOTILE_CUDA_ARCHITECTURES "80;90" CACHE STRING
   "Machine code to embed. sm_80's serves sm_86 and sm_89; later GPUs compile the PTX")
@@ -12,15 +12,18 @@ foreach(architecture ${HALOTILE_CUDA_ARCHITECTURES})
   list(APPEND other_targets -gencode arch=compute_80,code=sm_${architecture})
 endforeach()
 
-file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS runtime/*_cuda.cpp kernels/*_cuda.cpp comm/*_cuda.cpp)
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS runtime/*_cuda.cpp kernels/*_cuda.cpp comm/*_cuda.cpp
+  kernels/*_shared.cpp)
 add_library(halotile_cuda MODULE ${host_sources}
-  runtime/error.cpp runtime/thread.cpp runtime/view.cpp
-  kernels/conv/phases.cpp kernels/elementwise/simplify.cpp)
+  runtime/error.cpp runtime/thread.cpp runtime/view.cpp)
 
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS kernels/*.cu comm/*.cu)
-file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/cuda)
 foreach(source ${kernel_sources})
-  cmake_path(GET source STEM name)
+  cmake_path(GET source STEM stem)
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME folder)
+  file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/cuda/${folder})
+  set(name ${folder}/${stem})
   set(object ${PROJECT_BINARY_DIR}/cuda/${name}.o)
   set(targets ${other_targets})
   if(name MATCHES "_sm90$")

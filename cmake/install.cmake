@@ -5,8 +5,7 @@ install(DIRECTORY include/halotile TYPE INCLUDE)
 install(EXPORT halotile NAMESPACE halotile:: FILE halotile-config.cmake
   DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/halotile)
 include(CMakePackageConfigHelpers)
-# Until 1.0, a minor version may change the ABI.
-write_basic_package_version_file(halotile-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(halotile-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/halotile-config-version.cmake
   DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/halotile)
 

@@ -14,6 +14,12 @@ void Channel::exchange() {
   traffic_.receives.clear();
 }
 
+void Channel::exchange(const Traffic& more) {
+  for (const auto& [peer, bytes] : more.sends) send(peer, bytes);
+  for (const auto& [peer, bytes] : more.receives) receive(peer, bytes);
+  exchange();
+}
+
 void Channel::finish() {
   if (!has_exchanged_) exchange();
 }

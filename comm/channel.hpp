@@ -34,6 +34,8 @@ class Channel {
   void send(int peer, Bytes bytes) { add(traffic_.sends, peer, bytes); }
   void receive(int peer, Bytes bytes) { add(traffic_.receives, peer, bytes); }
   void exchange();
+  // With these parcels too, whose peers are the group's.
+  void exchange(const Traffic& more);
   // Does an empty one if there has been none, so that the ranks still meet.
   void finish();
 

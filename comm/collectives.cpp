@@ -16,8 +16,6 @@ View dense_tensor(const ht_tensor* tensor, const char* name, const Stream& strea
   return view;
 }
 
-Bytes all_bytes(const View& view) { return bytes_of(view.data, view.dtype, {0, view.elements()}); }
-
 bool overlap(Bytes a, Bytes b) {
   return !a.empty() && !b.empty() && a.data() < b.data() + b.size() &&
          b.data() < a.data() + a.size();
@@ -77,7 +75,7 @@ Split check_split(const Group& group, const ht_split& given, const Stream& strea
   if (part.elements() != own.count)
     refuse("part has ", part.elements(), " elements, but rank ", group.rank(), "'s share of ",
            whole.elements(), " is ", own.count, "; pass counts for another split");
-  if (overlap(all_bytes(part), split.all()) && part.data != split.place_of(group.rank()).data())
+  if (overlap(bytes_of(part), split.all()) && part.data != split.place_of(group.rank()).data())
     refuse("part overlaps whole; make it this rank's own place, from element ", own.first,
            ", or keep them apart");
   return split;
@@ -85,9 +83,9 @@ Split check_split(const Group& group, const ht_split& given, const Stream& strea
 
 const char* check_reduction(ht_reduction reduction, std::span<const Split> splits) {
   constexpr const char* kWords[] = {"sum", "max", "min", "product", "mean"};
-  require_range("reduction", reduction, HT_SUM, HT_MEAN);
+  require_range("reduction", reduction, HT_REDUCE_SUM, HT_REDUCE_MEAN);
   for (const Split& split : splits)
-    if (reduction == HT_MEAN && !is_float(split.dtype) && split.dtype != DType::f64)
+    if (reduction == HT_REDUCE_MEAN && !is_float(split.dtype) && split.dtype != DType::f64)
       refuse("a tensor is ", name_of(split.dtype), ", but a mean needs floats; take the sum");
   return kWords[reduction];
 }
@@ -153,7 +151,7 @@ void all_reduce(const Group& group, std::span<const ht_tensor> tensors, ht_reduc
     const View view = dense_tensor(&tensor, "tensor", stream);
     splits.push_back(Split::in_place(view.dtype, view.data,
                                      Partition::even(view.elements(), group.size()), group.rank()));
-    outputs.push_back(all_bytes(view));
+    outputs.push_back(bytes_of(view));
   });
   if (splits.size() > 1) require_apart(outputs, {}, "tensors");
   Signature signature =
@@ -171,7 +169,7 @@ void broadcast(const Group& group, const ht_tensor* tensor, int32_t root, Stream
   for (int rank = 0; rank < group.size(); ++rank)
     split.partition.add_part(rank == root ? view.elements() : 0);
   // The root's tensor may be its only copy of a model, and it is right whatever happens.
-  std::vector<Bytes> outputs(group.rank() == root ? 0 : 1, all_bytes(view));
+  std::vector<Bytes> outputs(group.rank() == root ? 0 : 1, bytes_of(view));
   group.enqueue(stream,
                 signature_of(concat("broadcast from rank ", group.job_rank(root)), {&split, 1}),
                 std::move(outputs), [split](Channel& channel) {
@@ -184,7 +182,7 @@ void all_to_all(const Group& group, const ht_tensor* x, const int64_t* send_coun
   const View from = dense_tensor(x, "x", stream);
   const View to = dense_tensor(y, "y", stream);
   require_same_dtype(to, from);
-  if (overlap(all_bytes(from), all_bytes(to))) refuse("y overlaps x; give it memory of its own");
+  if (overlap(bytes_of(from), bytes_of(to))) refuse("y overlaps x; give it memory of its own");
   const auto pieces = [&](const View& view, const int64_t* counts, const char* name) {
     if (counts == nullptr && view.elements() % group.size() != 0)
       refuse(view.name, " has ", view.elements(), " elements, which do not make ", group.size(),
@@ -203,7 +201,7 @@ void all_to_all(const Group& group, const ht_tensor* x, const int64_t* send_coun
     signature.sent.push_back(std::ssize(sent.place_of(peer)));
     signature.expected.push_back(std::ssize(received.place_of(peer)));
   }
-  group.enqueue(stream, std::move(signature), {all_bytes(to)}, [=](Channel& channel) {
+  group.enqueue(stream, std::move(signature), {bytes_of(to)}, [=](Channel& channel) {
     for (int peer = 0; peer < channel.size(); ++peer) {
       if (peer == rank) continue;
       channel.send(peer, sent.place_of(peer));
@@ -229,8 +227,8 @@ void send_receive(const Group& group, std::span<const ht_message> messages, Stre
     if (message.peer == group.rank())
       refuse("the other rank is ", message.peer, ", which is this one; use ht_copy");
     const bool receives = message.receives != 0;
-    (receives ? traffic.receives : traffic.sends).push_back({message.peer, all_bytes(view)});
-    (receives ? outputs : inputs).push_back(all_bytes(view));
+    (receives ? traffic.receives : traffic.sends).push_back({message.peer, bytes_of(view)});
+    (receives ? outputs : inputs).push_back(bytes_of(view));
     const int64_t own = group.job_rank(group.rank()), other = group.job_rank(message.peer);
     std::string& text = contents_by_way[receives ? std::pair(other, own) : std::pair(own, other)];
     text += concat(text.empty() ? "" : ", ", contents(view.elements(), view.dtype));
@@ -248,11 +246,8 @@ void send_receive(const Group& group, std::span<const ht_message> messages, Stre
   for (const auto& [pair, label] : labels)
     meetings.push_back(
         {std::make_shared<Party>(pair, group.party().name, group.party().late_seconds), {label}});
-  group.enqueue(stream, std::move(meetings), std::move(outputs), [traffic](Channel& channel) {
-    for (const auto& [peer, bytes] : traffic.sends) channel.send(peer, bytes);
-    for (const auto& [peer, bytes] : traffic.receives) channel.receive(peer, bytes);
-    channel.exchange();
-  });
+  group.enqueue(stream, std::move(meetings), std::move(outputs),
+                [traffic](Channel& channel) { channel.exchange(traffic); });
 }
 
 }  // namespace ht

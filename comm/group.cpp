@@ -12,7 +12,7 @@ Group::Group(const ht_group_desc& desc) : job_(std::make_shared<Job>(desc)), ran
   party_ = std::make_shared<Party>(std::move(everyone));
 }
 
-Group::Group(const Group& parent, const ht_subset_desc& desc) : job_(parent.job_), rank_(-1) {
+Group::Group(const Group& parent, const ht_group_subset_desc& desc) : job_(parent.job_), rank_(-1) {
   require_range("count", desc.count, 1, parent.size());
   if (desc.ranks == nullptr) refuse("ranks is null, but it is required");
   const std::string own_name = desc.name != nullptr ? desc.name : parent.party().name;

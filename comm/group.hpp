@@ -11,7 +11,7 @@ class Job;
 class Group {
  public:
   explicit Group(const ht_group_desc& desc);
-  Group(const Group& parent, const ht_subset_desc& desc);
+  Group(const Group& parent, const ht_group_subset_desc& desc);
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(party_->ranks.size()); }

@@ -12,7 +12,7 @@ class Composition {
   static Plan plan(const Stream& stream, std::function<void(Composition&)> build);
 
   const Stream& stream() const { return stream_; }
-  View scratch(DType dtype, Shape shape);
+  View scratch(DType dtype, Shape shape) { return layout_.reserve_view(workspace_, dtype, shape); }
   View scratch(DType dtype, std::initializer_list<int64_t> shape) {
     return scratch(dtype, Shape(shape.begin(), shape.size()));
   }

@@ -1,5 +1,5 @@
 // Hands a checked op to the backend of its stream. For each op's struct, *_cpu.cpp defines
-// plan_on_cpu, and *_cuda.cu says HT_RUN_ON_GPU.
+// plan_on_cpu, and a *_cuda.* file says HT_RUN_ON_GPU.
 #pragma once
 
 #include <typeinfo>
@@ -20,6 +20,12 @@ template <class Op>
 Plan plan_on(const Stream& stream, Op op) {
   return stream.is_gpu() ? plan_on_gpu(std::move(op), stream.gpu())
                          : plan_on_cpu(std::move(op), stream.cpu());
+}
+
+// For an op that takes no workspace.
+template <class Op>
+void launch_on(Stream& stream, Op op) {
+  stream.launch([plan = plan_on(stream, std::move(op))] { plan.run(nullptr); });
 }
 
 }  // namespace ht

@@ -75,7 +75,7 @@ class Cuda final : public GpuBackend {
     ht_gpu_info info{.struct_size = sizeof info,
                      .compute_capability = 10 * card.major + card.minor,
                      .multiprocessors = card.multiProcessorCount,
-                     .memory_bytes = card.totalGlobalMem};
+                     .memory_bytes = static_cast<int64_t>(card.totalGlobalMem)};
     std::snprintf(info.name, sizeof info.name, "%s", card.name);
     check(cudaDriverGetVersion(&info.driver_version), "ask the driver's version");
     check(cudaRuntimeGetVersion(&info.runtime_version), "ask the runtime's version");
@@ -199,7 +199,12 @@ class Cuda final : public GpuBackend {
   void push_range(const char* name) const override { nvtxRangePushA(name); }
   void pop_range() const override { nvtxRangePop(); }
 
-  AnyFunction planner(std::string_view op) const override { return planners().at(op); }
+  AnyFunction planner(std::string_view op) const override {
+    const auto found = planners().find(op);
+    if (found == planners().end())
+      fail(HT_UNSUPPORTED, op, " has no GPU kernel; run it on the CPU");
+    return found->second;
+  }
 
  private:
   void require_present(int index) const {

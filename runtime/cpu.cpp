@@ -57,7 +57,7 @@ int resolve_threads(int threads) {
 }
 
 void Cpu::run_tasks(int64_t tasks, const void* body, Trampoline call) const {
-  if (threads > 1) return team->run({tasks, body, call});
+  if (threads > 1 && tasks > 1) return team->run({tasks, body, call});
   for (int64_t task = 0; task < tasks; ++task) call(body, task, 0);
 }
 

@@ -1,6 +1,7 @@
 #include "runtime/error.hpp"
 
 #include <cerrno>
+#include <cmath>
 #include <cstdio>
 #include <system_error>
 
@@ -32,6 +33,12 @@ void fail_from_errno(std::string_view action) {
 void require_range(std::string_view name, int64_t value, int64_t low, int64_t high) {
   if (value < low || value > high)
     refuse(name, " is ", value, ", but must be from ", low, " to ", high);
+}
+
+float positive_or(std::string_view name, float given, float otherwise) {
+  if (!(given >= 0) || std::isinf(given))
+    refuse(name, " is ", given, ", but must be positive and finite");
+  return given == 0 ? otherwise : given;
 }
 
 }  // namespace ht

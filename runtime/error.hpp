@@ -53,4 +53,7 @@ template <class... Parts>
 // Refuses an integer argument outside low..high.
 void require_range(std::string_view name, int64_t value, int64_t low, int64_t high);
 
+// A setting that must be positive and finite, or 0 for its default.
+float positive_or(std::string_view name, float given, float otherwise);
+
 }  // namespace ht

@@ -62,7 +62,8 @@ class GpuBackend {
   virtual void push_range(const char* name) const = 0;
   virtual void pop_range() const = 0;
 
-  // The function that plans the op whose struct has this type name; see kernels/dispatch.hpp.
+  // The function that plans the op whose struct has this type name; see kernels/dispatch.hpp. The
+  // maker of NCCL's transport is found in the same way.
   using AnyFunction = void (*)();
   virtual AnyFunction planner(std::string_view op) const = 0;
 

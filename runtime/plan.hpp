@@ -8,8 +8,10 @@
 #include <vector>
 
 #include "runtime/arithmetic.hpp"
+#include "runtime/error.hpp"
 #include "runtime/memory.hpp"
 #include "runtime/tuning.hpp"
+#include "runtime/view.hpp"
 
 namespace ht {
 
@@ -76,10 +78,30 @@ class WorkspaceLayout {
     bytes_ += copy_bytes * copies;
     return slot;
   }
+  View reserve_view(std::byte* workspace, DType dtype, Shape shape) {
+    View view = View::dense(nullptr, dtype, shape);
+    view.data = reserve<std::byte>(view.elements() * size_of(dtype)).in(workspace);
+    return view;
+  }
   size_t bytes() const { return bytes_; }
 
  private:
   size_t bytes_ = 0;
 };
+
+// A rehearsal's addresses are never used, but must be aligned for any kernel, and not null.
+inline std::byte* nowhere() {
+  alignas(1024) static std::byte place;
+  return &place;
+}
+
+// Refuses a workspace that is too small, and returns the part that the call may use.
+inline ht_workspace used_part(ht_workspace workspace, size_t needed) {
+  if (workspace.data == nullptr) workspace.bytes = 0;
+  if (workspace.bytes < needed)
+    refuse("workspace has ", workspace.bytes, " bytes, but this call needs ", needed,
+           "; ask its _workspace query");
+  return {workspace.data, needed};
+}
 
 }  // namespace ht

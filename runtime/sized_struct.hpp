@@ -41,8 +41,8 @@ Struct read_optional_struct(const Struct* given, const char* name) {
 template <class Struct>
 void write_struct(Struct value, Struct* given, const char* name) {
   const size_t size = given_struct_size(given, name, sizeof value);
-  value.struct_size = static_cast<uint32_t>(size);
-  std::memcpy(given, &value, std::min(size, sizeof value));
+  value.struct_size = static_cast<uint32_t>(std::min(size, sizeof value));
+  std::memcpy(given, &value, value.struct_size);
 }
 
 }  // namespace ht

@@ -298,6 +298,11 @@ void Stream::clear(std::byte* data, size_t bytes) {
   launch([=] { std::memset(data, 0, bytes); });
 }
 
+void Stream::copy(std::byte* to, const std::byte* from, size_t bytes) {
+  if (is_gpu()) return gpu_backend().copy(gpu(), to, from, bytes);
+  launch([=] { std::memcpy(to, from, bytes); });
+}
+
 Marker Stream::record(Timing timing) {
   Marker marker;
   if (timing == Timing::noted) marker.timed_on_ = device();

@@ -53,6 +53,8 @@ class Stream {
   // kernels.
   void launch(std::function<void()> work);
   void clear(std::byte* data, size_t bytes);
+  // On a GPU, either may be on the host.
+  void copy(std::byte* to, const std::byte* from, size_t bytes);
   // For work that waits on other ranks, and so must not hold up this rank's other streams.
   void launch_blocking(std::function<void()> work);
 

@@ -40,10 +40,6 @@ void Team::dismiss() {
 }
 
 void Team::run(const Loop& loop) {
-  if (threads_ == 1 || loop.tasks <= 1) {
-    for (int64_t task = 0; task < loop.tasks; ++task) loop.call(loop.body, task, 0);
-    return;
-  }
   if (lender_ != nullptr) return run_on_lent_threads(loop);
   const int32_t finished_before = finished_;
   loop_ = loop;

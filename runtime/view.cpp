@@ -73,6 +73,24 @@ View View::squeezed(int dim) const {
   return view;
 }
 
+View View::split(int dim, int64_t outer) const {
+  if (!*this) return *this;
+  View view = widened(dim);
+  view.shape[dim] = outer;
+  view.shape[dim + 1] /= outer;
+  view.strides[dim] = view.shape[dim + 1] * view.strides[dim + 1];
+  return view;
+}
+
+View View::permuted(std::initializer_list<int> order) const {
+  View view = *this;
+  for (size_t place = 0; const int dim : order) {
+    view.shape[place] = shape[dim];
+    view.strides[place++] = strides[dim];
+  }
+  return view;
+}
+
 View View::broadcast_to(Shape target, const char* target_name) const {
   if (!*this) return *this;
   View view = *this;

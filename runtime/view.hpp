@@ -47,8 +47,10 @@ struct View {
   // These leave an absent view absent.
   View sliced(int dim, int64_t first, int64_t count, int64_t step = 1) const;
   View transposed(int dim_a, int dim_b) const;
-  View widened(int dim) const;   // with a new dimension of size 1 there
-  View squeezed(int dim) const;  // without that dimension, at its index 0
+  View widened(int dim) const;               // with a new dimension of size 1 there
+  View squeezed(int dim) const;              // without that dimension, at its index 0
+  View split(int dim, int64_t outer) const;  // with that dimension as [outer, the rest]
+  View permuted(std::initializer_list<int> order) const;
   // Refuses a view that does not broadcast, naming `target_name`.
   View broadcast_to(Shape target, const char* target_name) const;
 };

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs the Debian or Ubuntu packages that the named groups need, if any are missing.
 #
-#   scripts/install-packages.sh [--report] build|demo|test|bench|lint|fuzz...
+#   scripts/install-packages.sh [--report] build|demo|test|bench|lint|fuzz|fresh...
 #
 # With --report it only says what is missing.
 set -euo pipefail
@@ -25,11 +25,12 @@ for group in "$@"; do
                     libpng-dev zlib1g-dev libjpeg-dev libwebp-dev) ;;
     demo) wanted+=(dataset-fashion-mnist) ;;
     test) wanted+=(libgtest-dev libgmock-dev pkg-config python3-venv ca-certificates
-                   libgloo-dev iproute2 "${rust[@]}") ;;
-    bench) wanted+=(libbenchmark-dev python3-venv ca-certificates) ;;
+                   libgloo-dev iproute2 netbase abigail-tools "${rust[@]}") ;;
+    bench) wanted+=(libbenchmark-dev python3-dev python3-venv ca-certificates) ;;
     lint) wanted+=(clang-format "$tidy" shellcheck "${clippy[@]}") ;;
     fuzz) wanted+=("${fuzzer[@]}" python3) ;;
-    *) echo "$0: there is no group '$group'; use build, demo, test, bench, lint or fuzz" >&2; exit 2 ;;
+    fresh) wanted+=(debootstrap git) ;;
+    *) echo "$0: there is no group '$group'; use build, demo, test, bench, lint, fuzz or fresh" >&2; exit 2 ;;
   esac
 done
 

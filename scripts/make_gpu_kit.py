@@ -47,7 +47,7 @@ def add_binaries(build: Path, kit: Path) -> None:
             if not SYSTEM_LIBRARIES.match(library):
                 shutil.copy(path, kit / "build" / "lib" / library)
 
-    (kit / "build/lib/libhalotile.so").symlink_to("libhalotile.so.0")
+    (kit / "build/lib/libhalotile.so").symlink_to("libhalotile.so.1")
 
 
 def add_sources(kit: Path) -> None:

@@ -2,12 +2,10 @@
 
 import subprocess
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
-from pycparser import CParser, c_ast, c_generator
+from header import ROOT, Node, declarations
+from pycparser import c_ast, c_generator
 
-ROOT = Path(__file__).resolve().parent.parent
 OPENING = """\
 //! halotile's C ABI, as it stands in `halotile.h`, which documents it.
 //!
@@ -20,17 +18,6 @@ STANDARD = {f"int{bits}_t": f"i{bits}" for bits in (8, 16, 32, 64)}
 STANDARD |= {f"uint{bits}_t": f"u{bits}" for bits in (8, 16, 32, 64)} | {"size_t": "usize"}
 BUILT_IN = {"void": "c_void", "char": "c_char", "unsigned": "c_uint", "float": "f32"}
 BUILT_IN |= {"double": "f64"}
-Node = Any
-
-
-def declarations() -> list[Node]:
-    include = ROOT / "include"
-    # The system's headers are left out, since only their integer types are used.
-    options = ["-E", "-P", "-D__attribute__(x)=", "-D_GCC_WRAP_STDINT_H", "-D_STDDEF_H"]
-    command = ["gcc", *options, f"-I{include}", str(include / "halotile/halotile.h")]
-    header = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    standard = "".join(f"typedef int {name};" for name in STANDARD)
-    return list(CParser().parse(standard + header).ext[len(STANDARD) :])
 
 
 def signature(function: Node) -> str:

@@ -19,7 +19,7 @@ KIT = Path(__file__).resolve().parent
 USUAL_MINUTES = 8.5
 IS_REHEARSAL = "GPUSIM_ARCH" in os.environ
 FIND_GPU = """import ctypes, sys
-library = ctypes.CDLL("build/lib/libhalotile.so.0")
+library = ctypes.CDLL("build/lib/libhalotile.so.1")
 library.ht_last_error.restype = ctypes.c_char_p
 first_gpu, memory = ctypes.c_int64(2), ctypes.c_void_p()
 if library.ht_allocate(first_gpu, ctypes.c_size_t(1), ctypes.byref(memory)):

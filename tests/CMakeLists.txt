@@ -49,6 +49,10 @@ if(TARGET halotile_cuda)
 endif()
 add_test_folder(huge LABELS full RUN_SERIAL ON)
 
+# Never built, like the next: tests/abi/test_frozen.py compiles it.
+add_library(frozen_for_lint OBJECT EXCLUDE_FROM_ALL abi/frozen/client.c)
+target_include_directories(frozen_for_lint PRIVATE abi/frozen)
+
 # Never built: it tells clang-tidy how to read the targets of fuzz/, which is a project of its own.
 file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*.cpp)
 add_library(fuzz_for_lint OBJECT EXCLUDE_FROM_ALL ${fuzz_sources})

@@ -114,7 +114,7 @@ void add_plan_options(CLI::App& command, train::PlanOptions& options) {
       ->allow_extra_args();
   command.add_option("--cards", options.cards, "How many; by default, the config's ranks")
       ->transform(without_leading_zeros)
-      ->check(CLI::Range(1, int{HT_MAX_RANKS}));
+      ->check(CLI::Range(1, int{HT_MAX_GROUP_SIZE}));
   add_size(command, "--memory", options.memory, "Of each, such as 24GB; by default, this machine's")
       ->check(CLI::Range(int64_t{1} << 10, INT64_MAX));
   command.footer("For a model that is trained from PyTorch, run python -m halotile.plan.");
@@ -187,7 +187,7 @@ void add_vae_options(CLI::App& command, train::VaeOptions& options, bool encodes
   add_hardware_options(command, options);
   command
       .add_option("--spatial", options.spatial, "Ranks that share each sample; by default, auto")
-      ->check(CLI::Range(0, int{HT_MAX_RANKS}))
+      ->check(CLI::Range(0, int{HT_MAX_GROUP_SIZE}))
       ->transform([](const std::string& text) {
         return text == "auto" ? "0" : without_leading_zeros(text);
       });

@@ -102,8 +102,8 @@ void put(const std::string& text, char (&field)[kRoom], const char* name) {
 
 }  // namespace
 
-ht_launcher read_launcher() {
-  ht_launcher found{.size = 1, .local_size = 1};
+ht_launcher_info read_launcher() {
+  ht_launcher_info found{.size = 1, .local_size = 1};
   // Scripts for the other two often export WORLD_SIZE.
   const Names* launcher = is_set(kTorchrun.rank)   ? &kTorchrun
                           : is_set(kOpenMpi.size)  ? &kOpenMpi
@@ -111,7 +111,7 @@ ht_launcher read_launcher() {
                           : is_set(kTorchrun.size) ? &kTorchrun
                                                    : nullptr;
   if (launcher == nullptr) return found;
-  found.size = number(launcher->size, 1, HT_MAX_RANKS);
+  found.size = number(launcher->size, 1, HT_MAX_GROUP_SIZE);
   found.rank = number(launcher->rank, 0, found.size - 1);
   found.local_rank =
       is_set(launcher->local_rank) ? number(launcher->local_rank, 0, found.size - 1) : found.rank;

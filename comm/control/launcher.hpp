@@ -4,6 +4,6 @@
 
 namespace ht {
 
-ht_launcher read_launcher();
+ht_launcher_info read_launcher();
 
 }  // namespace ht

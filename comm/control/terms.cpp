@@ -43,7 +43,7 @@ Terms::Terms(const ht_group_desc& desc)
       size(desc.size == 0 ? 1 : desc.size),
       token(text_of(desc.token)),
       settings(text_of(desc.settings)) {
-  require_range("size", size, 1, HT_MAX_RANKS);
+  require_range("size", size, 1, HT_MAX_GROUP_SIZE);
   require_range("rank", rank, 0, size - 1);
   endpoint = endpoint_of(desc, size);
   if (endpoint.is_tcp() && token.empty())

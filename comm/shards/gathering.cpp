@@ -98,16 +98,15 @@ void Shards::drop_values(int index) {
     pool_of(unit).give_back(unit.whole_values, unit.released);
 }
 
-void Shards::copy(int index, ht_workspace memory, Stream& stream) {
+void Shards::copy(int index, void* data, size_t bytes, Stream& stream) {
   checked_unit(index);
-  const auto bytes = static_cast<size_t>(layout_.units[index].bytes[kStored].total());
-  if (memory.bytes < bytes || (bytes > 0 && memory.data == nullptr) ||
-      reinterpret_cast<uintptr_t>(memory.data) % kAlignment != 0)
-    refuse("memory has ", memory.bytes, " bytes at address ",
-           reinterpret_cast<uintptr_t>(memory.data), ", but unit ", index, " needs ", bytes,
-           ", aligned to ", kAlignment);
+  const auto needed = static_cast<size_t>(layout_.units[index].bytes[kStored].total());
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  if (bytes < needed || (needed > 0 && data == nullptr) || address % kAlignment != 0)
+    refuse("data has ", bytes, " bytes at address ", address, ", but unit ", index, " needs ",
+           needed, ", aligned to ", kAlignment);
   group_.check_usable(stream);
-  stream.wait(fetch(index, kStored, static_cast<std::byte*>(memory.data), stream));
+  stream.wait(fetch(index, kStored, static_cast<std::byte*>(data), stream));
 }
 
 }  // namespace ht

@@ -63,10 +63,10 @@ int64_t ShardLayout::Parameter::bytes(Form form, int64_t count) const {
 
 ShardLayout::ShardLayout(const ht_shards_desc& desc, int rank_count)
     : ranks(rank_count), states(desc.states), strategy(desc.strategy) {
-  require_range("ranks", ranks, 1, HT_MAX_RANKS);
+  require_range("ranks", ranks, 1, HT_MAX_GROUP_SIZE);
   require_range("parameter_count", desc.parameter_count, 1, INT32_MAX);
   require_range("states", states, 0, kMaxStates);
-  require_range("strategy", strategy, HT_SHARD_ALL, HT_SHARD_NOTHING);
+  require_range("strategy", strategy, HT_STRATEGY_ALL, HT_STRATEGY_NOTHING);
   if (desc.parameters == nullptr) refuse("parameters is null, but it is required");
   digest = add_to_digest(digest, strategy);
   int64_t room = kMaxElements;
@@ -100,7 +100,7 @@ ShardLayout::ShardLayout(const ht_shards_desc& desc, int rank_count)
 }
 
 bool ShardLayout::stays_whole(int unit) const {
-  return strategy == HT_SHARD_GRADIENTS && !keeps_all() && !units[unit].offloads;
+  return strategy == HT_STRATEGY_GRADIENTS && !keeps_all() && !units[unit].offloads;
 }
 
 int64_t ShardLayout::largest(Form form) const {

@@ -47,7 +47,7 @@ struct ShardLayout {
 
   ShardLayout(const ht_shards_desc& desc, int rank_count);
 
-  bool keeps_all() const { return ranks == 1 || strategy == HT_SHARD_NOTHING; }
+  bool keeps_all() const { return ranks == 1 || strategy == HT_STRATEGY_NOTHING; }
   bool is_in_place(int unit) const { return keeps_all() && units[unit].is_plain(kComputed); }
   bool stays_whole(int unit) const;
   // Of the units that take turns in a pool of buffers.

@@ -49,16 +49,13 @@ void ShardedNorm::take(std::span<const void* const> arrays, const ht_tensor* giv
       sums += blocks;
     }
   }
-  const auto queue = [&stream](auto op) {
-    stream.launch([plan = plan_on(stream, std::move(op))] { plan.run(nullptr); });
-  };
   const Bytes all = bytes_of(block_sums_.get(), DType::f32, {0, block_count_});
   stream.wait(last_);
   stream.clear(all.data(), all.size());
-  queue(std::move(own));
+  launch_on(stream, std::move(own));
   group_.enqueue(stream, Signature{"the gradient norm", layout_.digest}, {all},
                  [this](Channel& channel) { gather_parts(channel, sums_by_unit_); });
-  queue(Root{reinterpret_cast<float*>(all.data()), block_count_, scale, norm});
+  launch_on(stream, Root{reinterpret_cast<float*>(all.data()), block_count_, scale, norm});
   last_ = stream.record();
 }
 

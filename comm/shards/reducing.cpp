@@ -121,7 +121,7 @@ void Shards::reduce(int index, const std::vector<int>& contributors,
                 digest()},
       {split.own(rank)}, [split, contributors, adds](Channel& channel) {
         reduce_to_owners(channel, {&split, 1},
-                         {.kind = HT_SUM, .accumulates = adds, .only = contributors});
+                         {.kind = HT_REDUCE_SUM, .accumulates = adds, .only = contributors});
       });
   if (!contributes) return;
   gradient_pool_.give_back(split.whole, last_reduction_);

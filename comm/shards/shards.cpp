@@ -72,6 +72,15 @@ Shards::~Shards() {
   if (agenda_) agenda_->dismiss(key_);
 }
 
+void Shards::require_own_device(const Stream& stream) const {
+  const auto name_of = [](const Stream& on) {
+    return on.is_gpu() ? concat("GPU ", on.device().index) : "the CPU";
+  };
+  if (stream.is_gpu() != transfers_.is_gpu() || stream.device().index != transfers_.device().index)
+    refuse("the stream is on ", name_of(stream), ", but the shards are on ", name_of(transfers_),
+           "; pass a stream of their device");
+}
+
 int64_t Shards::sum_bytes(int unit) const {
   return layout_.kept_bytes(unit, kGradients, group_.rank()).count;
 }

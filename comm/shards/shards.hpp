@@ -18,6 +18,7 @@ class Shards : Agenda::Client {
   Shards(const Shards&) = delete;
   Shards& operator=(const Shards&) = delete;
 
+  void require_own_device(const Stream& stream) const;
   Range range(int parameter, int rank) const;
   std::byte* local(int parameter, ht_shard_array array) const;
   std::byte* whole(int parameter, ht_shard_array array) const;
@@ -28,7 +29,7 @@ class Shards : Agenda::Client {
   void acquire(int unit, Stream& stream);
   void release(int unit, Stream& stream);
   void expire(Stream& stream);
-  void copy(int unit, ht_workspace memory, Stream& stream);
+  void copy(int unit, void* data, size_t bytes, Stream& stream);
 
   // In reducing.cpp.
   void begin_gradients(int unit, Stream& stream);

@@ -49,12 +49,10 @@ void LocalValues::pack(int unit, Form form, std::byte* to, Stream& stream) const
       const Elementwise convert{Formula::copy,
                                 {View::dense(from, parameter.stored, {count})},
                                 View::dense(place, dtype, {count})};
-      stream.launch([plan = plan_on(stream, convert)] { plan.run(nullptr); });
+      launch_on(stream, convert);
       if (padded > bare) stream.clear(place + bare, padded - bare);
-    } else if (stream.is_gpu()) {
-      gpu_backend().copy(stream.gpu(), place, from, padded);
     } else {
-      stream.launch([=] { std::memcpy(place, from, padded); });
+      stream.copy(place, from, padded);
     }
   }
 }

@@ -51,11 +51,8 @@ class Shipment {
   }
 
   void dispatch(Signature signature) {
-    pipeline_.collective(std::move(signature), outputs_, [traffic = traffic_](Channel& channel) {
-      for (const auto& [peer, bytes] : traffic.sends) channel.send(peer, bytes);
-      for (const auto& [peer, bytes] : traffic.receives) channel.receive(peer, bytes);
-      channel.exchange();
-    });
+    pipeline_.collective(std::move(signature), outputs_,
+                         [traffic = traffic_](Channel& channel) { channel.exchange(traffic); });
   }
 
  private:
@@ -65,9 +62,9 @@ class Shipment {
   std::vector<Bytes> outputs_;
 };
 
-// In order and in fp32, rounded once. A GPU's kernel takes four terms at a time.
+// In order and in fp32, rounded once.
 void add_up(Pipeline& pipeline, std::vector<View> terms, const View& sum) {
-  constexpr ptrdiff_t kMostTerms = 4;
+  constexpr ptrdiff_t kMostTerms = kMaxGpuElementwiseInputs;
   if (terms.empty()) return pipeline.clear(sum);
   const View so_far =
       std::ssize(terms) > kMostTerms ? pipeline.scratch(DType::f32, sum.dims()) : View{};

@@ -4,12 +4,6 @@
 #include "kernels/dispatch.hpp"
 
 namespace ht {
-namespace {
-
-// A rehearsal's addresses are never used, but must be aligned and not null.
-alignas(kAlignment) std::byte nowhere;
-
-}  // namespace
 
 Partition check_counts(const int64_t* counts, const Group& group) {
   Partition parts;
@@ -32,20 +26,16 @@ Pipeline::Pipeline(const Group& group, const int64_t* counts, const Stream& stre
 
 size_t Pipeline::measure(const Recipe& recipe, const Group& group, const int64_t* counts,
                          const Stream& stream) {
-  Pipeline rehearsal(group, counts, stream, &nowhere);
+  Pipeline rehearsal(group, counts, stream, nowhere());
   recipe(rehearsal);
   return rehearsal.bytes();
 }
 
 void Pipeline::run(const Recipe& recipe, const Group& group, const int64_t* counts,
                    ht_workspace workspace, Stream& stream) {
-  Pipeline rehearsal(group, counts, stream, &nowhere);
+  Pipeline rehearsal(group, counts, stream, nowhere());
   recipe(rehearsal);
-  if (workspace.data == nullptr) workspace.bytes = 0;
-  if (workspace.bytes < rehearsal.bytes())
-    refuse("workspace has ", workspace.bytes, " bytes, but this call needs ", rehearsal.bytes(),
-           "; ask its _workspace query");
-  rehearsal.operands_.check_memory({workspace.data, rehearsal.bytes()});
+  rehearsal.operands_.check_memory(used_part(workspace, rehearsal.bytes()));
   group.check_usable(stream);
 
   auto* start = static_cast<std::byte*>(workspace.data);
@@ -60,12 +50,6 @@ void Pipeline::require_own_part(const View& view, int dim) const {
   if (view.shape[dim] != own().count)
     refuse(view.name, " is ", view.dims(), ", but counts gives rank ", group_.rank(),
            " a length of ", own().count, " along dimension ", dim);
-}
-
-View Pipeline::scratch(DType dtype, Shape shape) {
-  View view = View::dense(nullptr, dtype, shape);
-  view.data = layout_.reserve<std::byte>(view.elements() * size_of(dtype)).in(workspace_);
-  return view;
 }
 
 View Pipeline::scratch_like(const View& model, int dim, int64_t length) {
@@ -121,7 +105,7 @@ void Pipeline::sum_over_ranks(const std::string& what, std::initializer_list<Vie
     outputs.push_back(bytes_of(view));
   }
   collective(std::move(signature), std::move(outputs), [splits](Channel& channel) {
-    reduce_to_owners(channel, splits, {.kind = HT_SUM, .to_all = true});
+    reduce_to_owners(channel, splits, {.kind = HT_REDUCE_SUM, .to_all = true});
   });
 }
 

@@ -38,7 +38,7 @@ class Pipeline {
       settings_ = add_to_digest(settings_, std::bit_cast<uint64_t>(each));
   }
 
-  View scratch(DType dtype, Shape shape);
+  View scratch(DType dtype, Shape shape) { return layout_.reserve_view(workspace_, dtype, shape); }
   View scratch(DType dtype, std::initializer_list<int64_t> shape) {
     return scratch(dtype, Shape(shape.begin(), shape.size()));
   }
@@ -78,9 +78,5 @@ class Pipeline {
   Stream* queue_ = nullptr;
   std::byte* step_workspace_ = nullptr;
 };
-
-inline Bytes bytes_of(const View& dense) {
-  return bytes_of(dense.data, dense.dtype, {0, dense.elements()});
-}
 
 }  // namespace ht

@@ -70,7 +70,7 @@ Partition conv2d_output_parts(const ht_conv2d_desc* given, int64_t kernel_height
 
 void sharded_conv2d_forward(const ht_conv2d_forward_args& args, Pipeline& pipeline) {
   Operands& operands = pipeline.operands();
-  const View x = operands.input(args.x, "x"), w = operands.input(args.w, "w");
+  const View x = operands.input(args.x, "x"), w = operands.input(args.weight, "weight");
   operands.optional_input(args.bias, "bias");
   operands.optional_input(args.sample_bias, "sample_bias");
   const View residual = operands.optional_input(args.residual, "residual");
@@ -83,7 +83,7 @@ void sharded_conv2d_forward(const ht_conv2d_forward_args& args, Pipeline& pipeli
 
 void sharded_conv2d_backward(const ht_conv2d_backward_args& args, Pipeline& pipeline) {
   Operands& operands = pipeline.operands();
-  const View x = operands.input(args.x, "x"), w = operands.input(args.w, "w");
+  const View x = operands.input(args.x, "x"), w = operands.input(args.weight, "weight");
   const View dy = operands.input(args.dy, "dy");
   const View dx_residual = operands.optional_input(args.dx_residual, "dx_residual");
   const View dx = operands.optional_output(args.dx, "dx", {dx_residual});
@@ -91,7 +91,8 @@ void sharded_conv2d_backward(const ht_conv2d_backward_args& args, Pipeline& pipe
     require_same_shape(view, x);
     require_same_dtype(view, x);
   }
-  const SharedGradient dw(pipeline, args.dw, "dw", x), dbias(pipeline, args.dbias, "dbias", x),
+  const SharedGradient dw(pipeline, args.dweight, "dweight", x),
+      dbias(pipeline, args.dbias, "dbias", x),
       dsample_bias(pipeline, args.dsample_bias, "dsample_bias", x);
 
   const Band band(args.desc, x, w, dy, pipeline);
@@ -99,14 +100,14 @@ void sharded_conv2d_backward(const ht_conv2d_backward_args& args, Pipeline& pipe
   pipeline.then(plan_conv2d_backward,
                 ht_conv2d_backward_args{.desc = &band.desc,
                                         .x = pipeline.tensor(band.x),
-                                        .w = args.w,
+                                        .weight = args.weight,
                                         .dy = args.dy,
                                         .dx = pipeline.tensor(wide_dx),
-                                        .dw = pipeline.tensor(dw.share),
+                                        .dweight = pipeline.tensor(dw.share),
                                         .dbias = pipeline.tensor(dbias.share),
                                         .dsample_bias = pipeline.tensor(dsample_bias.share)});
   if (dx) narrow_sum(pipeline, band.reach, wide_dx, dx_residual, dx);
-  pipeline.sum_over_ranks("the sum of sharded_conv2d's dw, dbias and dsample_bias,",
+  pipeline.sum_over_ranks("the sum of sharded_conv2d's dweight, dbias and dsample_bias,",
                           {dw.share, dbias.share, dsample_bias.share});
   for (const SharedGradient& gradient : {dw, dbias, dsample_bias}) gradient.deliver(pipeline);
 }

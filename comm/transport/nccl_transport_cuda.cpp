@@ -163,10 +163,11 @@ class NcclTransport final : public Transport {
     const auto fits = [&](const Split& split) {
       return is_float(split.dtype) && (to_all || split.partition.is_equal());
     };
-    if ((reduction != HT_SUM && reduction != HT_MEAN) || !std::ranges::all_of(splits, fits))
+    if ((reduction != HT_REDUCE_SUM && reduction != HT_REDUCE_MEAN) ||
+        !std::ranges::all_of(splits, fits))
       return false;
     issue(turn, [&](cudaStream_t stream) {
-      const ncclRedOp_t op = reduction == HT_SUM ? ncclSum : ncclAvg;
+      const ncclRedOp_t op = reduction == HT_REDUCE_SUM ? ncclSum : ncclAvg;
       for (const Split& split : splits) {
         if (split.all().empty()) continue;
         const ncclDataType_t type = split.dtype == DType::f32   ? ncclFloat32

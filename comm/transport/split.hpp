@@ -7,6 +7,7 @@
 #include "comm/control/digest.hpp"
 #include "runtime/arithmetic.hpp"
 #include "runtime/dtype.hpp"
+#include "runtime/view.hpp"
 
 namespace ht {
 
@@ -49,6 +50,10 @@ class Partition {
 inline Bytes bytes_of(std::byte* data, DType dtype, Range elements) {
   return {data + elements.first * size_of(dtype),
           static_cast<size_t>(elements.count * size_of(dtype))};
+}
+
+inline Bytes bytes_of(const View& dense) {
+  return bytes_of(dense.data, dense.dtype, {0, dense.elements()});
 }
 
 // A whole array, and this rank's part of it, which may be that part's place in the whole.

@@ -19,7 +19,7 @@ static inline ht_tensor floats(void* data, int32_t rank, const int64_t* shape) {
 }
 
 /* The ranks that torchrun, mpirun or srun has started, or else this one alone. */
-static inline ht_group* join(ht_launcher* launcher) {
+static inline ht_group* join(ht_launcher_info* launcher) {
   launcher->struct_size = sizeof *launcher;
   check(ht_launcher_read(launcher));
   const ht_group_desc desc = {.struct_size = sizeof desc,

@@ -10,7 +10,7 @@ int main(void) {
   const ht_conv2d_desc desc = {
       .struct_size = sizeof desc, .pad_top = 1, .pad_bottom = 1, .pad_left = 1, .pad_right = 1};
   const ht_conv2d_forward_args args = {
-      .struct_size = sizeof args, .desc = &desc, .x = &x, .w = &x, .y = &y};
+      .struct_size = sizeof args, .desc = &desc, .x = &x, .weight = &x, .y = &y};
 
   ht_stream* stream = NULL;
   ht_workspace workspace = {NULL, 0};

@@ -22,7 +22,7 @@ static ht_tensor local(const ht_shards* shards, ht_shard_array array, const int6
 }
 
 int main(void) {
-  ht_launcher job;
+  ht_launcher_info job;
   ht_group* group = join(&job);
   ht_stream* stream = NULL;
   ht_shards* shards = NULL;
@@ -30,7 +30,7 @@ int main(void) {
   const ht_shards_desc desc = {
       .struct_size = sizeof desc, .parameter_count = 1, .parameters = &parameter, .states = 2};
   check(ht_stream_create(NULL, &stream));
-  check(ht_shards_create(&desc, group, stream, &shards));
+  check(ht_shards_create(group, &desc, stream, &shards));
 
   /* What queued work uses must last until the stream has passed it. */
   float loss, norm, rate = 0.1F, result[kElements];

@@ -19,14 +19,14 @@ static ht_tensor made_up(int32_t rank, const int64_t* shape) {
 
 int main(int count, char** arguments) {
   /* Parse a config.json into this form with the library of your choice. */
-  const ht_config widths[] = {{.text = "32"}, {.text = "32"}};
-  const ht_config down[] = {{.text = "DownEncoderBlock2D"}, {.text = "DownEncoderBlock2D"}};
-  const ht_config up[] = {{.text = "UpDecoderBlock2D"}, {.text = "UpDecoderBlock2D"}};
-  const ht_config entries[] = {{.key = "_class_name", .text = "AutoencoderKL"},
-                               {.key = "block_out_channels", .items = widths, .count = 2},
-                               {.key = "down_block_types", .items = down, .count = 2},
-                               {.key = "up_block_types", .items = up, .count = 2}};
-  const ht_config config = {.items = entries, .count = 4};
+  const ht_vae_config widths[] = {{.text = "32"}, {.text = "32"}};
+  const ht_vae_config down[] = {{.text = "DownEncoderBlock2D"}, {.text = "DownEncoderBlock2D"}};
+  const ht_vae_config up[] = {{.text = "UpDecoderBlock2D"}, {.text = "UpDecoderBlock2D"}};
+  const ht_vae_config entries[] = {{.key = "_class_name", .text = "AutoencoderKL"},
+                                   {.key = "block_out_channels", .items = widths, .count = 2},
+                                   {.key = "down_block_types", .items = down, .count = 2},
+                                   {.key = "up_block_types", .items = up, .count = 2}};
+  const ht_vae_config config = {.items = entries, .count = 4};
   ht_vae* vae = NULL;
   ht_vae_info model = {.struct_size = sizeof model};
   check(ht_vae_create(&config, &vae));
@@ -40,7 +40,7 @@ int main(int count, char** arguments) {
     weights[index] = made_up(listed[index].rank, listed[index].shape);
   }
 
-  ht_launcher job;
+  ht_launcher_info job;
   const int64_t latent_shape[] = {1, model.latent_channels, kRows, kColumns};
   const ht_tensor latent = made_up(4, latent_shape);
   const ht_vae_plan_desc desc = {

@@ -27,7 +27,12 @@ HT_API ht_status ht_agenda_declare(ht_agenda* agenda, int64_t steps, int64_t mic
 
 /* What a rank has come to the end of. */
 typedef int32_t ht_stage;
-enum { HT_AFTER_FORWARD = 0, HT_AFTER_BACKWARD = 1, HT_AFTER_MICROBATCHES = 2, HT_AFTER_ALL = 3 };
+enum {
+  HT_AFTER_FORWARD = 0,
+  HT_AFTER_BACKWARD = 1,     /* the next stage of a rank that has offered gradients */
+  HT_AFTER_MICROBATCHES = 2, /* its share of those that were declared */
+  HT_AFTER_ALL = 3           /* whatever it had to do with the shards */
+};
 
 /* Serves the other ranks until none is busy with the shards, and none waits at an earlier stage.
  * Then makes the stream wait for all transfers. No gradient is added while a rank is in or after

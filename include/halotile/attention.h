@@ -43,10 +43,10 @@ HT_API ht_status ht_attention_forward(const ht_attention_forward_args* args, ht_
 /* The mask is a constant: it gets no gradient. */
 typedef struct ht_attention_backward_args {
   uint32_t struct_size;
-  const ht_attention_desc* desc;
+  const ht_attention_desc* desc;                 /* optional */
   const ht_tensor *q, *k, *v, *mask, *out, *lse; /* as forward had and left them */
   const ht_tensor* dout;
-  const ht_tensor *dq, *dk, *dv; /* outputs, overwritten */
+  const ht_tensor *dq, *dk, *dv; /* all required, like their inputs; overwritten */
 } ht_attention_backward_args;
 
 HT_API ht_status ht_attention_backward_workspace(const ht_attention_backward_args* args,

@@ -7,7 +7,10 @@
  *
  * Tensors are dense, of any dtype, and are taken as flat arrays. A reduction goes in rank order,
  * so all ranks and transports get the same bits. Half precision is worked in fp32 and rounded
- * once, and integers wrap. */
+ * once, and integers wrap.
+ *
+ * Ranks are numbered within the group, and counts are in elements. A refused call tells no other
+ * rank, so correct it and call again, or call ht_group_abort. */
 #ifndef HALOTILE_COLLECTIVES_H
 #define HALOTILE_COLLECTIVES_H
 
@@ -15,7 +18,13 @@
 
 /* NaN wins a maximum or minimum. A mean needs floats. Of bools, a sum is "any". */
 typedef int32_t ht_reduction;
-enum { HT_SUM = 0, HT_MAX = 1, HT_MIN = 2, HT_PRODUCT = 3, HT_MEAN = 4 };
+enum {
+  HT_REDUCE_SUM = 0,
+  HT_REDUCE_MAX = 1,
+  HT_REDUCE_MIN = 2,
+  HT_REDUCE_PRODUCT = 3,
+  HT_REDUCE_MEAN = 4
+};
 
 /* Below, counts has an entry a rank, is the same on all ranks and may hold zeros. Null
  * means the even split of the whole tensor, in which the first E % size ranks have one
@@ -63,20 +72,16 @@ HT_API ht_status ht_all_to_all(ht_group* group, const ht_tensor* x, const int64_
 /* Later work on the stream waits until every rank's stream has come this far. */
 HT_API ht_status ht_barrier(ht_group* group, ht_stream* stream);
 
-/* These involve only the ranks that they name. A send waits for its receive, however small it is,
- * so ranks that both send and receive, as in a ring, must do that in one ht_send_receive. What
- * two ranks pass each other in one call must be in one call on both, in the same order. On GPUs, a
- * call with several peers may hold each of them until all have come. */
-HT_API ht_status ht_send(ht_group* group, const ht_tensor* tensor, int32_t to, ht_stream* stream);
-HT_API ht_status ht_receive(ht_group* group, const ht_tensor* tensor, int32_t from,
-                            ht_stream* stream);
-
 typedef struct ht_message {
   const ht_tensor* tensor;
   int32_t peer;     /* another rank */
   int32_t receives; /* 0 sends */
 } ht_message;
 
+/* Involves only the ranks that it names. A send waits for its receive, however small it is, so
+ * ranks that both send and receive, as in a ring, must do that in one call. What two ranks pass
+ * each other in one call must be in one call on both, in the same order. On GPUs, a call with
+ * several peers may hold each of them until all have come. */
 HT_API ht_status ht_send_receive(ht_group* group, const ht_message* messages, int32_t count,
                                  ht_stream* stream);
 

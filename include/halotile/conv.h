@@ -2,11 +2,11 @@
  *
  *   y[n,p,q,k] = bias[k] + sample_bias[n,k] + residual[n,p,q,k] + sum over r,s,c of
  *       x[n, p*stride_h + r - pad_top, q*stride_w + s - pad_left, g*C/groups + c]
- *       * w[k,r,s,c]                                    where g = k / (K/groups)
+ *       * weight[k,r,s,c]                                    where g = k / (K/groups)
  *
- * x is [N,H,W,C], w is [K,R,S,C/groups], and y and residual are [N,P,Q,K], of one float
+ * x is [N,H,W,C], weight is [K,R,S,C/groups], and y and residual are [N,P,Q,K], of one float
  * dtype, with P = (H + pad_top + pad_bottom - R) / stride_h + 1 and Q likewise. Reads
- * outside x give zero. Biases, their gradients and dw have that dtype or fp32. */
+ * outside x give zero. Biases, their gradients and dweight have that dtype or fp32. */
 #ifndef HALOTILE_CONV_H
 #define HALOTILE_CONV_H
 
@@ -22,7 +22,7 @@ enum {
 
 typedef struct ht_conv2d_desc {
   uint32_t struct_size;
-  int32_t stride_h, stride_w; /* default: 1 */
+  int32_t stride_h, stride_w; /* up to 1024; default: 1 */
   int32_t pad_top, pad_bottom, pad_left, pad_right;
   int32_t groups; /* default: 1 */
   ht_conv_algorithm algorithm;
@@ -43,15 +43,15 @@ typedef struct ht_conv2d_desc {
 } ht_conv2d_desc;
 
 /* The input rows, halo included, that y_rows output rows from desc->y_first_row on need.
- * desc->whole_height must be set; desc->x_first_row and w's data are ignored. */
-HT_API ht_status ht_conv2d_input_rows(const ht_conv2d_desc* desc, const ht_tensor* w,
+ * desc->whole_height must be set; desc->x_first_row and weight's data are ignored. */
+HT_API ht_status ht_conv2d_input_rows(const ht_conv2d_desc* desc, const ht_tensor* weight,
                                       int64_t y_rows, const ht_stream* stream, int64_t* x_first_row,
                                       int64_t* x_rows);
 
 typedef struct ht_conv2d_forward_args {
   uint32_t struct_size;
   const ht_conv2d_desc* desc; /* optional */
-  const ht_tensor *x, *w;
+  const ht_tensor *x, *weight;
   const ht_tensor* bias;        /* optional, [K] */
   const ht_tensor* sample_bias; /* optional, [N,K]: a UNet's time embedding */
   const ht_tensor* residual;    /* optional; may be y itself */
@@ -68,10 +68,10 @@ HT_API ht_status ht_conv2d_forward(const ht_conv2d_forward_args* args, ht_worksp
  * included, and adding up the bands gives the whole gradient, to rounding. */
 typedef struct ht_conv2d_backward_args {
   uint32_t struct_size;
-  const ht_conv2d_desc* desc;
-  const ht_tensor *x, *w, *dy;
+  const ht_conv2d_desc* desc; /* optional */
+  const ht_tensor *x, *weight, *dy;
   const ht_tensor* dx_residual; /* optional, added to dx; may be dx itself */
-  const ht_tensor *dx, *dw, *dbias, *dsample_bias;
+  const ht_tensor *dx, *dweight, *dbias, *dsample_bias;
 } ht_conv2d_backward_args;
 
 HT_API ht_status ht_conv2d_backward_workspace(const ht_conv2d_backward_args* args,

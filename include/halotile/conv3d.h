@@ -1,10 +1,11 @@
 /* 3D convolution over video. It is causal with pad_front = D - 1 and no pad_back.
  *
- *   y[n,o] = bias + residual[n,o] + sum over d of conv2d(x[n, o*stride_t + d - pad_front], w[:,d])
+ *   y[n,o] = bias + residual[n,o]
+ *            + sum over d of conv2d(x[n, o*stride_t + d - pad_front], weight[:,d])
  *
- * x is [N,T,H,W,C], w is [K,D,R,S,C] and y and residual are [N,O,P,Q,K], of one float
+ * x is [N,T,H,W,C], weight is [K,D,R,S,C] and y and residual are [N,O,P,Q,K], of one float
  * dtype, with O = (T + pad_front + pad_back - D) / stride_t + 1. Frames outside x are zero. bias is
- * [K]; it, its gradient and dw have that dtype or fp32. */
+ * [K]; it, its gradient and dweight have that dtype or fp32. */
 #ifndef HALOTILE_CONV3D_H
 #define HALOTILE_CONV3D_H
 
@@ -20,7 +21,7 @@ typedef struct ht_conv3d_desc {
 typedef struct ht_conv3d_forward_args {
   uint32_t struct_size;
   const ht_conv3d_desc* desc; /* optional */
-  const ht_tensor *x, *w;
+  const ht_tensor *x, *weight;
   const ht_tensor* bias;     /* optional */
   const ht_tensor* residual; /* optional; may be y itself */
   const ht_tensor* y;
@@ -34,9 +35,9 @@ HT_API ht_status ht_conv3d_forward(const ht_conv3d_forward_args* args, ht_worksp
 /* Each gradient is optional, and is overwritten. */
 typedef struct ht_conv3d_backward_args {
   uint32_t struct_size;
-  const ht_conv3d_desc* desc;
-  const ht_tensor *x, *w, *dy;
-  const ht_tensor *dx, *dw, *dbias;
+  const ht_conv3d_desc* desc; /* optional */
+  const ht_tensor *x, *weight, *dy;
+  const ht_tensor *dx, *dweight, *dbias;
 } ht_conv3d_backward_args;
 
 HT_API ht_status ht_conv3d_backward_workspace(const ht_conv3d_backward_args* args,

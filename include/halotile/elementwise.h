@@ -10,7 +10,8 @@ enum { HT_ACTIVATION_NONE = 0, HT_ACTIVATION_SILU = 1, HT_ACTIVATION_GELU = 2 /*
 
 /* y = x. Copies any dtype to itself, and converts between floats, rounding to nearest
  * even. This is also how data enters and leaves a GPU: on its stream, one of the two may be
- * on the CPU, if both are dense and of one shape and dtype. */
+ * on the CPU, if both are dense and of one shape and dtype. Unless that one is pinned, the
+ * call may then wait for the stream. */
 HT_API ht_status ht_copy(const ht_tensor* x, const ht_tensor* y, ht_stream* stream);
 
 /* y = value. */
@@ -33,8 +34,8 @@ HT_API ht_status ht_silu_forward(const ht_tensor* x, const ht_tensor* y, ht_stre
 HT_API ht_status ht_silu_backward(const ht_tensor* x, const ht_tensor* dy, const ht_tensor* dx,
                                   ht_stream* stream);
 
-/* y = x * activation(gate): SwiGLU with SiLU, and GEGLU with GELU. All tensors have one
- * shape, and none may be another. */
+/* y = x * activation(gate): SwiGLU with SiLU, and GEGLU with GELU. activation has no
+ * default. All tensors have one shape, and none may be another. */
 typedef struct ht_glu_forward_args {
   uint32_t struct_size;
   ht_activation activation;

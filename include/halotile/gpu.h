@@ -14,7 +14,7 @@ typedef struct ht_gpu_info {
   char name[256];
   int32_t compute_capability; /* such as 86 */
   int32_t multiprocessors;
-  uint64_t memory_bytes;
+  int64_t memory_bytes;
   int32_t driver_version, runtime_version; /* of CUDA; 13010 is 13.1 */
   int32_t cublaslt_version;                /* 130100 is 13.1.0; 0 if it is absent */
   int32_t cudnn_version;                   /* 91900 is 9.19.0; 0 if it, or its header, was absent */
@@ -28,7 +28,8 @@ HT_API ht_status ht_gpu_describe(int32_t index, ht_gpu_info* info);
 typedef struct ht_graph ht_graph;
 
 /* Until ht_graph_end, the GPU stream's work is recorded and not run. Meanwhile the stream
- * cannot be synced, and neither waits for another stream nor is waited for. */
+ * cannot be synced, and neither waits for another stream nor is waited for. A graph holds
+ * no VAE's pass, and no collective of several ranks. On a CPU stream, these are HT_UNSUPPORTED. */
 HT_API ht_status ht_graph_begin(ht_stream* stream);
 HT_API ht_status ht_graph_end(ht_stream* stream, ht_graph** graph);
 

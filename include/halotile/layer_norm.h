@@ -39,10 +39,11 @@ HT_API ht_status ht_layer_norm_forward(const ht_layer_norm_forward_args* args,
 /* Each gradient is optional, and is overwritten. cos and sin get none. */
 typedef struct ht_layer_norm_backward_args {
   uint32_t struct_size;
-  const ht_layer_norm_desc* desc;
-  const ht_tensor* x;      /* what was normalised: forward's sum, if it had one */
-  const ht_tensor* branch; /* needed only for dgate */
-  const ht_tensor *gate, *weight, *bias, *scale, *cos, *sin, *stats;
+  const ht_layer_norm_desc* desc; /* optional */
+  const ht_tensor* x;             /* what was normalised: forward's sum, if it had one */
+  const ht_tensor* branch;        /* needed only for dgate */
+  const ht_tensor *gate, *weight, *bias, *scale, *cos, *sin; /* if forward had them */
+  const ht_tensor* stats;
   const ht_tensor* dy;
   const ht_tensor* dsum; /* optional: what reaches the sum, or x, by other ways */
   const ht_tensor *dx, *dbranch, *dgate, *dweight, *dbias, *dscale, *dshift;

@@ -29,14 +29,14 @@ typedef struct ht_parameter_desc {
   int32_t frozen;         /* if not 0: no gradient and no state */
   ht_dtype compute_dtype; /* of the whole value, which travels in it; by default, dtype */
   int32_t offloaded;      /* if not 0: kept in pinned host memory; it must be frozen */
-  int32_t reserved;
+  int32_t reserved;       /* 0 */
 } ht_parameter_desc;
 
 typedef int32_t ht_shard_strategy;
 enum {
-  HT_SHARD_ALL = 0,       /* a unit is gathered for each use */
-  HT_SHARD_GRADIENTS = 1, /* it stays whole until ht_shards_expire, unless it is offloaded */
-  HT_SHARD_NOTHING = 2    /* each rank keeps all of every array */
+  HT_STRATEGY_ALL = 0,       /* a unit is gathered for each use */
+  HT_STRATEGY_GRADIENTS = 1, /* it stays whole until ht_shards_expire, unless it is offloaded */
+  HT_STRATEGY_NOTHING = 2    /* each rank keeps all of every array */
 };
 
 /* A parameter's arrays. State i is HT_SHARD_STATE + i. */
@@ -68,13 +68,14 @@ typedef struct ht_shards_desc {
   uint64_t key;                  /* tells these from the agenda's other shards, on all ranks */
 } ht_shards_desc;
 
-/* Everything starts at zero. The shards live on the stream's device, and their own stream
- * takes its settings. Destroy them before the group. */
-HT_API ht_status ht_shards_create(const ht_shards_desc* desc, ht_group* group,
+/* Everything starts at zero, which it waits for. The shards live on the stream's device, as must
+ * every stream that they are given, and their own stream takes its settings. It is not collective:
+ * descs that differ are found at the first call that is. */
+HT_API ht_status ht_shards_create(ht_group* group, const ht_shards_desc* desc,
                                   const ht_stream* stream, ht_shards** shards);
 
 /* Waits for the transfers. First sync the streams that compute on the shards' memory.
- * Null is ignored. */
+ * What is still lent is not given back. Null is ignored. */
 HT_API ht_status ht_shards_destroy(ht_shards* shards);
 
 /* Bytes, on the rank that needs the most of each. */
@@ -93,12 +94,14 @@ HT_API ht_status ht_shards_measure(const ht_shards_desc* desc, int32_t ranks,
                                    ht_shards_needs* needs);
 
 /* The elements of a parameter that a rank keeps. Ranges follow each other in rank order, except
- * under HT_SHARD_NOTHING. */
+ * under HT_STRATEGY_NOTHING. */
 HT_API ht_status ht_shards_range(const ht_shards* shards, int32_t parameter, int32_t rank,
                                  int64_t* first, int64_t* count);
 
 /* This rank's range of one array. The address is fixed for the life of the shards, unless it is
- * lent. Write values only while their unit is not prefetched, acquired or waiting to expire. */
+ * lent. Write values only while their unit is not prefetched, acquired or waiting to expire.
+ * Values are in dtype, and on the host if they are offloaded. Gradients and states are fp32, and
+ * those of a frozen parameter are refused, as is a lender's gradient while it is not lent. */
 HT_API ht_status ht_shards_local(const ht_shards* shards, int32_t parameter, ht_shard_array array,
                                  void** data);
 
@@ -122,21 +125,23 @@ HT_API ht_status ht_shards_place(const ht_shards* shards, int32_t parameter,
  * nothing if the unit is already prefetched or acquired. */
 HT_API ht_status ht_shards_prefetch(ht_shards* shards, int32_t unit, ht_stream* stream);
 
-/* Prefetches the unit, and makes the stream wait until it is whole. */
+/* Prefetches the unit, and makes the stream wait until it is whole. Acquires do not nest: one
+ * release ends them. */
 HT_API ht_status ht_shards_acquire(ht_shards* shards, int32_t unit, ht_stream* stream);
 
 /* Lets another unit have the memory once the stream has come this far. */
 HT_API ht_status ht_shards_release(ht_shards* shards, int32_t unit, ht_stream* stream);
 
-/* Forgets the released units that HT_SHARD_GRADIENTS has kept whole. */
+/* Forgets the released units that HT_STRATEGY_GRADIENTS has kept whole. */
 HT_API ht_status ht_shards_expire(ht_shards* shards, ht_stream* stream);
 
-/* Collective. Gathers a unit in the dtypes that it is kept in, into the caller's memory on the
- * device, which is aligned to 64 bytes. */
-HT_API ht_status ht_shards_copy(ht_shards* shards, int32_t unit, ht_workspace memory,
+/* Collective. Gathers a unit in the dtypes that it is kept in, into `bytes` of the caller's
+ * memory on the device, which is aligned to 64 bytes. */
+HT_API ht_status ht_shards_copy(ht_shards* shards, int32_t unit, void* data, size_t bytes,
                                 ht_stream* stream);
 
-/* Gives the unit whole gradients, zeroed, for work on the stream to fill. */
+/* Gives the unit whole gradients, zeroed, for work on the stream to fill. Under an agenda, it
+ * may wait for other ranks. */
 HT_API ht_status ht_shards_begin_gradients(ht_shards* shards, int32_t unit, ht_stream* stream);
 
 /* Takes the place of that for a caller that writes every element, and spares the zeroing. If
@@ -147,7 +152,8 @@ HT_API ht_status ht_shards_overwrite_gradients(ht_shards* shards, int32_t unit, 
                                                ht_stream* stream);
 
 /* Collective. Adds the whole gradients of ranks 0 to contributors - 1 to their owners'
- * shards, after the work queued on the stream so far. Those of other ranks are ignored. */
+ * shards, after the work queued on the stream so far. Those of other ranks are ignored. There
+ * is at least one contributor. Not for shards with an agenda. */
 HT_API ht_status ht_shards_reduce_gradients(ht_shards* shards, int32_t unit, int32_t contributors,
                                             ht_stream* stream);
 
@@ -157,21 +163,22 @@ HT_API ht_status ht_shards_offer_gradients(ht_shards* shards, int32_t unit, cons
                                            ht_stream* stream);
 
 /* Makes the stream wait until the local gradients are complete; collective under
- * HT_SHARD_NOTHING. If `used` is given, it gets a flag for each parameter: whether any rank has
- * had a gradient for it since the last such call. */
+ * HT_STRATEGY_NOTHING. If `used` is given, it gets a flag for each parameter: whether any rank has
+ * had a gradient for it since the last such call. It is written before this returns. Under an
+ * agenda, settle first. */
 HT_API ht_status ht_shards_finish_gradients(ht_shards* shards, uint8_t* used, ht_stream* stream);
 
 /* Zeroes the local gradients, after any reductions under way. */
 HT_API ht_status ht_shards_zero_gradients(ht_shards* shards, ht_stream* stream);
 
 /* Collective. Makes the stream wait for all reductions, then sets norm to the L2 norm of
- * all gradients, times scale if that is given. Both are fp32 tensors of one element. The
- * norm has the same bits on every rank and on any number of ranks. */
+ * all gradients, times scale, which is optional. Both are fp32 tensors of one element. The
+ * norm has the same bits on every rank and on any number of ranks. Not for shards with a lender. */
 HT_API ht_status ht_shards_gradient_norm(ht_shards* shards, const ht_tensor* scale,
                                          const ht_tensor* norm, ht_stream* stream);
 
-/* The same of the caller's fp32 arrays: one for each parameter, as long as this rank's range of
- * it, or null for zeros. Those of frozen parameters are ignored. */
+/* The same of the caller's fp32 arrays on the device: one for each parameter, as long as this
+ * rank's range of it, or null for zeros. Those of frozen parameters are ignored. */
 HT_API ht_status ht_shards_norm(ht_shards* shards, const void* const* arrays, const ht_tensor* norm,
                                 ht_stream* stream);
 

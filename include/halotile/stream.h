@@ -32,27 +32,30 @@ typedef struct ht_stream_desc {
    * such streams is held back until the host waits, then runs in a legal order drawn
    * from the seeds, so that a missing wait gives a wrong answer. */
   uint64_t shuffle_seed;
-  /* On a GPU, which ignores the three fields above. The caller's cudaStream_t, which must be
-   * of this device and outlive the stream; the default stream is cudaStreamLegacy. Default:
-   * a new one. */
+  /* On a GPU, which ignores threads, isa, shuffle_seed, immediate and run_in_parallel. The caller's
+   * cudaStream_t, which must be of this device and outlive the stream. Null makes a new one, so
+   * for CUDA's stream 0, pass cudaStreamLegacy, which is (void*)1. */
   void* cuda_stream;
-  /* If not 0, fp32 convolution and GEMM round their inputs to 11 bits, for tensor cores. */
+  /* On a GPU. If not 0, fp32 convolution and GEMM round their inputs to 11 bits. */
   int32_t tf32;
   /* On the CPU, for a host whose own ops are synchronous. If not 0, a call does its work before
-   * it returns, and shuffle_seed is ignored. One thread at a time uses such a stream. */
+   * it returns, ht_stream_wait blocks, and shuffle_seed is ignored. A fault is returned by its own
+   * call, and leaves the stream usable. One thread at a time uses such a stream. */
   int32_t immediate;
   /* Optional: lends the host's own threads, which would otherwise compete with ours. It must call
-   * task(data) on 1 to `threads` threads and wait for them, as OpenMP's GOMP_parallel does. */
+   * task(data) on 1 to `threads` threads and wait for them, as OpenMP's GOMP_parallel does. It is
+   * called on the stream's own thread, or on the caller's if the stream is immediate. */
   void (*run_in_parallel)(void (*task)(void* data), void* data, unsigned threads, unsigned zero);
 } ht_stream_desc;
 
 /* desc may be null, for the defaults. */
 HT_API ht_status ht_stream_create(const ht_stream_desc* desc, ht_stream** stream);
 
-/* Waits for the stream's work, then frees it. Null is ignored. */
+/* Waits for the stream's work, then frees it. Sync first to learn of a failure. Null is ignored. */
 HT_API ht_status ht_stream_destroy(ht_stream* stream);
 
-/* Fills desc, up to its struct_size, with the settings that the stream ended up with. */
+/* Fills desc, up to its struct_size, with the settings that the stream ended up with. A
+ * cuda_stream that the library made stays the library's. */
 HT_API ht_status ht_stream_describe(const ht_stream* stream, ht_stream_desc* desc);
 
 /* Waits for all work queued so far. Once some work has failed, later outputs are undefined
@@ -60,7 +63,7 @@ HT_API ht_status ht_stream_describe(const ht_stream* stream, ht_stream_desc* des
 HT_API ht_status ht_stream_sync(ht_stream* stream);
 
 /* Makes later work on the stream wait for the event as it is recorded now. A GPU stream
- * cannot wait for a CPU stream: sync the event instead. */
+ * cannot wait for a CPU stream, which is HT_UNSUPPORTED: sync the event instead. */
 HT_API ht_status ht_stream_wait(ht_stream* stream, const ht_event* event);
 
 /* Names the calls that this thread makes in between, for a profiler of the stream's device:
@@ -88,7 +91,7 @@ HT_API ht_status ht_event_seconds(const ht_event* first, const ht_event* second,
 /* Waits for the event's work, and returns its failure if it had one. */
 HT_API ht_status ht_event_sync(const ht_event* event);
 
-/* Sets *done to 1 or 0 without waiting. */
+/* Sets *done to 1 or 0 without waiting. Work that failed counts as done. */
 HT_API ht_status ht_event_query(const ht_event* event, int32_t* done);
 
 #endif

@@ -4,7 +4,7 @@
 
 #include "halotile/status.h"
 
-enum { HT_MAX_RANK = 6 };
+enum { HT_MAX_RANK = 6 }; /* of a tensor; fixed, since structs hold arrays this long */
 
 /* DLPack's device types. CUDA_HOST is pinned host memory, which a GPU can copy to or from
  * while it computes; a tensor in it counts as on the CPU. */
@@ -33,7 +33,7 @@ enum {
 
 /* Has the layout of DLPack's DLTensor, so a pointer to one may be cast to the other.
  * Element [i, j, ...] is i * strides[0] + j * strides[1] + ... elements past
- * data + byte_offset, which must be aligned to one element. */
+ * data + byte_offset, which must be aligned to one element. device and dtype have no default. */
 typedef struct ht_tensor {
   void* data;
   ht_device device;
@@ -45,7 +45,7 @@ typedef struct ht_tensor {
 } ht_tensor;
 
 /* Scratch memory on the stream's device, of any alignment. An op needs nothing from it
- * and leaves nothing in it, so ops on one stream can share one workspace. */
+ * and leaves nothing in it, so the ops that one thread queues on one stream can share it. */
 typedef struct ht_workspace {
   void* data;
   size_t bytes;

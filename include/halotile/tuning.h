@@ -24,24 +24,27 @@ typedef struct ht_kernel_report {
 } ht_kernel_report;
 
 /* Calls the watcher for each kernel that an op takes, on the caller's thread, as the op is queued.
- * It must not call the library. Null stops that. */
+ * A VAE and the ops of spatial.h report only kernels that had rivals. The watcher must not call the
+ * library. Null stops that. */
 typedef void (*ht_kernel_watcher)(const ht_kernel_report* report, void* data);
 HT_API ht_status ht_stream_watch(ht_stream* stream, ht_kernel_watcher watcher, void* data);
 
-/* Makes a GPU stream take that kernel for the problem wherever it can; a null problem means all
- * that have no choice of their own. A null kernel takes the choice back. The kernels are sm80,
- * sm90, sm90-1x8x32, sm90-2x8x16, sm90-3x8x8, and cuDNN's first three repeatable plans: cudnn,
- * cudnn-2 and cudnn-3. */
+/* The rest refuse a CPU stream.
+ *
+ * Makes the stream take that kernel for the problem wherever it can; a null problem means all that
+ * have no choice of their own. A null kernel takes the choice back. Take both names from a report:
+ * a later version may add others. */
 HT_API ht_status ht_stream_prefer(ht_stream* stream, const char* problem, const char* kernel);
 
-enum { HT_MAX_TUNING_BYTES = 1 << 20 };
+enum { HT_MAX_TUNING_BYTES = 1 << 20 }; /* the most that is loaded */
 
 /* The stream's choices for single problems, as the text of a tuning file. Sets *bytes to its
- * length, and writes it, with no final zero, if capacity is that much. */
-HT_API ht_status ht_tuning_save(const ht_stream* stream, char* text, size_t capacity,
-                                size_t* bytes);
+ * length, and writes as much of it as capacity allows, with no final zero. text is optional if
+ * capacity is 0. */
+HT_API ht_status ht_stream_save_tuning(const ht_stream* stream, char* text, size_t capacity,
+                                       size_t* bytes);
 
-/* Replaces those choices. Refuses text that is damaged, or for another device, build or cuDNN. */
-HT_API ht_status ht_tuning_load(ht_stream* stream, const char* text, size_t bytes);
+/* Replaces those choices. Refuses text that is damaged, or for another device, CUDA or cuDNN. */
+HT_API ht_status ht_stream_load_tuning(ht_stream* stream, const char* text, size_t bytes);
 
 #endif

@@ -18,17 +18,18 @@ typedef struct ht_vae_plan ht_vae_plan; /* a schedule for one half of it, at one
 typedef struct ht_vae_tape ht_vae_tape; /* what a forward pass keeps for its backward */
 
 /* A JSON value. A string, number or boolean is `text`, without quotes. A list or an object has
- * `items`, which is not null even if count is 0. Null has neither. */
-typedef struct ht_config {
+ * `items`, which is not null even if count is 0. Null has neither. Booleans are "true" or "false".
+ * There are at most 4,096 items. */
+typedef struct ht_vae_config {
   const char* key; /* within an object */
   const char* text;
-  const struct ht_config* items;
+  const struct ht_vae_config* items;
   int64_t count;
-} ht_config;
+} ht_vae_config;
 
 /* From the object in a diffusers config.json, which must have "_class_name". An option that is
  * not implemented is HT_UNSUPPORTED, by name. */
-HT_API ht_status ht_vae_create(const ht_config* config, ht_vae** vae);
+HT_API ht_status ht_vae_create(const ht_vae_config* config, ht_vae** vae);
 
 /* Its plans stay usable. Null is ignored. */
 HT_API ht_status ht_vae_destroy(ht_vae* vae);
@@ -90,12 +91,13 @@ typedef struct ht_vae_plan_desc {
    * divisor of the size that finishes soonest inside the limit. */
   ht_group* group;
   int32_t spatial;
-  int32_t only_rank_0;           /* if not 0, only rank 0 gets y and dx */
+  int32_t only_rank_0;           /* if not 0, the other ranks get no y or dx, and may pass null */
   const ht_allocator* allocator; /* optional; copied */
 } ht_vae_plan_desc;
 
 /* Weighs band sizes, recomputing and spilling, and takes the fastest schedule that fits. It serves
- * any stream with this one's device, threads and instruction set. A plan holds no device memory. */
+ * any stream with this one's device, threads, instruction set and tuning. A plan holds no device
+ * memory. With a group, this and the passes are collective. */
 HT_API ht_status ht_vae_plan_create(const ht_vae* vae, const ht_vae_plan_desc* desc,
                                     ht_stream* stream, ht_vae_plan** plan);
 
@@ -133,8 +135,9 @@ typedef struct ht_vae_args {
   /* Backward's outputs, as the plan asked for, overwritten. gradients is like weights; each is
    * fp32, has no gaps, and is laid out alike on all ranks. */
   const ht_tensor *dx, *gradients;
-  /* With HT_SPILL_TO_FILE, a descriptor that is open to read and write, which is duplicated. Its
-   * first spill_bytes are overwritten, and are the tape's until that is destroyed. */
+  /* If the plan spills to a file: a descriptor above 2, open to read and write but not to append,
+   * which is duplicated. Its first spill_bytes are overwritten, and are the tape's until that is
+   * destroyed. */
   int32_t scratch_file;
   ht_progress progress; /* optional */
   void* progress_data;
@@ -142,11 +145,13 @@ typedef struct ht_vae_args {
 
 /* NaN or infinity in x or y is HT_NOT_FINITE, and ranks whose tensors are seen to differ get
  * HT_RANK_MISMATCH. Those leave a group usable, as a wrong argument does; any other failure of one
- * rank fails the job. tape is optional, and holds the plan's memory. */
+ * rank fails the job. tape is optional, and holds the plan's memory until it is destroyed, even
+ * past backward. It may outlive its plan. */
 HT_API ht_status ht_vae_forward(const ht_vae_plan* plan, const ht_vae_args* args, ht_stream* stream,
                                 ht_vae_tape** tape);
 
-/* Takes forward's weights and x. A tape serves once; without one, forward runs again first. */
+/* Takes forward's weights and x. A tape serves once; without one, forward runs again first. dy
+ * and the gradients are not checked for NaN. */
 HT_API ht_status ht_vae_backward(const ht_vae_plan* plan, const ht_vae_args* args,
                                  ht_vae_tape* tape, ht_stream* stream);
 

@@ -19,7 +19,7 @@ void check_biases(const View& bias, const View& sample_bias, const View& y) {
 Plan plan_conv2d_forward(const ht_conv2d_forward_args& args, Operands& operands,
                          const Stream& stream) {
   const View x = operands.input(args.x, "x");
-  const View w = operands.input(args.w, "w");
+  const View w = operands.input(args.weight, "weight");
   const View residual = operands.optional_input(args.residual, "residual");
   const View y = operands.output(args.y, "y", {residual});
   const ht_conv2d_desc desc = read_conv_desc(args.desc);
@@ -39,11 +39,11 @@ Plan plan_conv2d_forward(const ht_conv2d_forward_args& args, Operands& operands,
 Plan plan_conv2d_backward(const ht_conv2d_backward_args& args, Operands& operands,
                           const Stream& stream) {
   const View x = operands.input(args.x, "x");
-  const View w = operands.input(args.w, "w");
+  const View w = operands.input(args.weight, "weight");
   const View dy = operands.input(args.dy, "dy");
   const View dx_residual = operands.optional_input(args.dx_residual, "dx_residual");
   const View dx = operands.optional_output(args.dx, "dx", {dx_residual});
-  const View dw = operands.optional_output(args.dw, "dw");
+  const View dw = operands.optional_output(args.dweight, "dweight");
   const View dbias = operands.optional_output(args.dbias, "dbias");
   const View dsample_bias = operands.optional_output(args.dsample_bias, "dsample_bias");
   const ht_conv2d_desc desc = read_conv_desc(args.desc);

@@ -39,15 +39,7 @@ void sum_weight_gradient(Launcher& on, const Correlation& op) {
   add_slabs(on, sum(on, staged), channels_last(op.w));
 }
 
-View by_groups(View view, int64_t groups) {
-  if (!view) return view;
-  const int last = view.rank++;
-  view.shape[last] = view.shape[last - 1] / groups;
-  view.strides[last] = view.strides[last - 1];
-  view.shape[last - 1] = groups;
-  view.strides[last - 1] *= view.shape[last];
-  return view;
-}
+View by_groups(View view, int64_t groups) { return view.split(view.rank - 1, groups); }
 
 void correlate(Launcher& on, const Correlation& op) {
   if (op.y.elements() == 0) return;

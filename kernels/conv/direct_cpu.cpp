@@ -180,8 +180,8 @@ class Direct {
   Slot<float> weights_, patch_, sums_, biases_;
 };
 
-// For one row r of the window, dw[k, (s,c)] = sum over pixels of dy[pixel, k] * patch[pixel,
-// (s,c)].
+// For one row r of the window,
+//   dw[k, (s,c)] = sum over pixels of dy[pixel, k] * patch[pixel, (s,c)].
 class DirectWeightGradient {
  public:
   DirectWeightGradient(const Correlation& op, Cpu cpu)

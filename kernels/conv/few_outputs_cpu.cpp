@@ -1,8 +1,7 @@
 // A convolution to a few channels, such as a picture's three.
 //
 // Maths    Each input pixel is multiplied by all taps at once, as parts[pixel, (tap, k)], which
-// fills
-//          the lanes. An output then adds up its taps' parts, from the pixels under its window.
+//          fills the lanes. An output then adds up its taps' parts, from under its window.
 // Order    Chunks of channels in order, and then the taps in order.
 #include "kernels/conv/engine_parts.hpp"
 #include "kernels/conv/patches.hpp"

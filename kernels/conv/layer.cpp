@@ -1,9 +1,7 @@
-// Checks a convolution, picks its engine, and states each pass as correlations.
+// Checks a convolution, and picks its engine.
 #include "kernels/conv/layer.hpp"
 
 #include "kernels/conv/conv.hpp"
-#include "kernels/dispatch.hpp"
-#include "kernels/reduce/reduce.hpp"
 #include "runtime/sized_struct.hpp"
 
 namespace ht {
@@ -13,9 +11,9 @@ constexpr int64_t kMaxRows = int64_t{1} << 40;
 
 void check_weights(const View& w, const ht_conv2d_desc& desc) {
   require_rank(w, 4, "[K,R,S,C/groups]");
-  if (w.elements() == 0) refuse("w is ", w.dims(), ", but no dimension of it may be 0");
+  if (w.elements() == 0) refuse("weight is ", w.dims(), ", but no dimension of it may be 0");
   if (w.shape[0] % desc.groups != 0)
-    refuse("w is ", w.dims(), " ([K,R,S,C/groups]), and groups = ", desc.groups,
+    refuse("weight is ", w.dims(), " ([K,R,S,C/groups]), and groups = ", desc.groups,
            " does not divide its ", w.shape[0], " output channels");
 }
 
@@ -54,16 +52,6 @@ void check_band(const ht_conv2d_desc& desc, const View& x, const View& w, const 
   if (needed.count > 0 && (needed.first < held.first || needed.end() > held.end()))
     refuse("x has ", held.count, " rows from row ", held.first, ", but this band needs ",
            needed.count, " from row ", needed.first, "; ask ht_conv2d_input_rows for the halo");
-}
-
-// [K,R,S,C] as [G,K/G,R,S,C].
-View by_group(const View& w, int64_t groups) {
-  View view = w;
-  view.rank = 5;
-  view.shape = {groups, w.shape[0] / groups, w.shape[1], w.shape[2], w.shape[3]};
-  view.strides = {view.shape[1] * w.strides[0], w.strides[0], w.strides[1], w.strides[2],
-                  w.strides[3]};
-  return view;
 }
 
 }  // namespace
@@ -109,8 +97,8 @@ Correlation check_layer(const ht_conv2d_desc& desc, const View& x, const View& w
   require_rank(y, 4, "[N,P,Q,K]");
   check_weights(w, desc);
   if (x.shape[3] % desc.groups != 0 || x.shape[3] / desc.groups != w.shape[3])
-    refuse("x is ", x.dims(), " ([N,H,W,C]) and has ", x.shape[3], " channels, but w is ", w.dims(),
-           " ([K,R,S,C/groups]) and takes ", w.shape[3], " for each of ", desc.groups,
+    refuse("x is ", x.dims(), " ([N,H,W,C]) and has ", x.shape[3], " channels, but weight is ",
+           w.dims(), " ([K,R,S,C/groups]) and takes ", w.shape[3], " for each of ", desc.groups,
            " groups; if either is channels-first, permute its shape and strides");
   require_float(x);
   require_same_dtype(w, x);
@@ -130,7 +118,7 @@ Correlation check_layer(const ht_conv2d_desc& desc, const View& x, const View& w
 
   return {.engine = choose_engine(desc, w, height, stream),
           .x = x,
-          .w = by_group(w, desc.groups),
+          .w = w.split(0, desc.groups),
           .y = y,
           .stride_h = desc.stride_h,
           .stride_w = desc.stride_w,
@@ -138,14 +126,6 @@ Correlation check_layer(const ht_conv2d_desc& desc, const View& x, const View& w
           .pad_left = desc.pad_left,
           .first_row = desc.y_first_row,
           .allows_vendor = desc.allow_vendor != 0 && !is_band};
-}
-
-Plan plan_input_gradient(const Correlation& forward, const View& dx, const View& residual,
-                         const Stream& stream) {
-  InputGradient op{forward};
-  op.x = dx;
-  op.residual = residual;
-  return plan_on(stream, op);
 }
 
 void note_cpu_engine(Plan& plan, const char* op, const Correlation& layer, const Stream& stream) {
@@ -159,25 +139,11 @@ void note_cpu_engine(Plan& plan, const char* op, const Correlation& layer, const
   plan.note({{op, concat("x=", layer.x.dims(), " y=", layer.y.dims()), kernel, reason, kernel}});
 }
 
-Plan plan_gradients(const Correlation& layer, const ConvGradients& wanted, const Stream& stream) {
-  Plan plan;
-  if (wanted.dbias || wanted.dsample_bias)
-    plan.then(plan_on(stream, ChannelSums{layer.y, wanted.dsample_bias, wanted.dbias}));
-  if (wanted.dw) {
-    WeightGradient op{layer};
-    op.w = by_group(wanted.dw, op.groups());
-    plan.then(plan_on(stream, op));
-  }
-  if (wanted.dx && wanted.dx.elements() > 0)
-    plan.then(plan_input_gradient(layer, wanted.dx, wanted.dx_residual, stream));
-  return plan;
-}
-
 Range conv2d_input_rows(const ht_conv2d_desc* given, const ht_tensor* w, int64_t y_rows,
                         const Stream& stream) {
   const ht_conv2d_desc desc = read_conv_desc(given);
   require_range("whole_height", desc.whole_height, 1, kMaxRows);
-  const View weights = Operands(stream.device()).input(w, "w");
+  const View weights = Operands(stream.device()).input(w, "weight");
   check_weights(weights, desc);
   return needed_rows(desc, weights, y_rows, stream);
 }

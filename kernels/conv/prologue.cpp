@@ -92,7 +92,7 @@ View shape_after_prologue(const ht_conv2d_desc& desc, const View& x, const View&
                         desc.pad_bottom, desc.pad_left, desc.pad_right};
   if (w.shape[1] != 3 || w.shape[2] != 3 || std::ranges::count(ones, 1) != std::ssize(ones) ||
       desc.whole_height != 0 || desc.input_activation != HT_ACTIVATION_NONE)
-    fail(HT_UNSUPPORTED, "upsample is set and w is ", w.dims(),
+    fail(HT_UNSUPPORTED, "upsample is set and weight is ", w.dims(),
          ", but it needs a 3x3 kernel, strides, pads and groups ",
          "of 1, no band and no input_activation; call ht_upsample2x_forward first instead");
   View large = x;

@@ -50,7 +50,7 @@ void check_bias(const View& bias, const View& w) {
 
 Plan plan_conv3d_forward(const ht_conv3d_forward_args& args, Operands& operands,
                          const Stream& stream) {
-  const View x = operands.input(args.x, "x"), w = operands.input(args.w, "w");
+  const View x = operands.input(args.x, "x"), w = operands.input(args.weight, "weight");
   const View bias = operands.optional_input(args.bias, "bias");
   const View residual = operands.optional_input(args.residual, "residual");
   const Video video =
@@ -63,10 +63,10 @@ Plan plan_conv3d_forward(const ht_conv3d_forward_args& args, Operands& operands,
 
 Plan plan_conv3d_backward(const ht_conv3d_backward_args& args, Operands& operands,
                           const Stream& stream) {
-  const View x = operands.input(args.x, "x"), w = operands.input(args.w, "w");
+  const View x = operands.input(args.x, "x"), w = operands.input(args.weight, "weight");
   const Video video = check_video(args.desc, x, w, operands.input(args.dy, "dy"), stream);
   const View dx = operands.optional_output(args.dx, "dx"),
-             dw = operands.optional_output(args.dw, "dw");
+             dw = operands.optional_output(args.dweight, "dweight");
   const View dbias = operands.optional_output(args.dbias, "dbias");
   require_same_shape(dx, x);
   require_same_dtype(dx, x);

@@ -65,7 +65,7 @@ std::pair<View, View> stacked_weights(Composition& plan, const View& w, DType dt
 
 void add_weight_gradients(Composition& plan, const Video& video, const View& dw,
                           const View& dbias) {
-  const auto [part, part_as_w] = stacked_weights(plan, video.w, DType::f32);
+  const View part = stacked_weights(plan, video.w, DType::f32).first;
   const auto [total, total_as_w] = stacked_weights(plan, video.w, DType::f32);
   const View bias_part = plan.scratch(DType::f32, {video.w.shape[0]});
   const View bias_total = plan.scratch(DType::f32, {video.w.shape[0]});
@@ -73,15 +73,14 @@ void add_weight_gradients(Composition& plan, const Video& video, const View& dw,
   shape.dtype = video.w.dtype;
   plan.clear(total);
   plan.clear(bias_total);
-  for_each_output_run(
-      plan, video, [&, part = part, total = total](const View& x, int64_t sample, Range run) {
-        const View dy = frames_of(video.y, sample, run);
-        const Correlation layer = check_layer(video.frame, x, shape, dy, plan.stream());
-        plan.then(
-            plan_gradients(layer, {.dw = dw ? part : View{}, .dbias = bias_part}, plan.stream()));
-        if (dw) plan.map(Formula::sum, {total, part}, total);
-        plan.map(Formula::sum, {bias_total, bias_part}, bias_total);
-      });
+  for_each_output_run(plan, video, [&, total = total](const View& x, int64_t sample, Range run) {
+    const View dy = frames_of(video.y, sample, run);
+    const Correlation layer = check_layer(video.frame, x, shape, dy, plan.stream());
+    plan.then(plan_gradients(layer, {.dw = dw ? part : View{}, .dbias = dbias ? bias_part : View{}},
+                             plan.stream()));
+    if (dw) plan.map(Formula::sum, {total, part}, total);
+    if (dbias) plan.map(Formula::sum, {bias_total, bias_part}, bias_total);
+  });
   if (dw) plan.copy(total_as_w, dw);
   if (dbias) plan.copy(bias_total, dbias);
 }

@@ -9,9 +9,7 @@ constexpr int kSharedWithoutAsking = 48 * 1024;
 }  // namespace
 
 Plan Launcher::plan(const Gpu& gpu, std::function<void(Launcher&)> op) {
-  // A rehearsal's addresses are never used, but must be aligned and not null.
-  alignas(kScratchAlignment) static std::byte nowhere;
-  Launcher rehearsal(gpu, &nowhere, true);
+  Launcher rehearsal(gpu, nowhere(), true);
   op(rehearsal);
   const size_t bytes =
       rehearsal.most_used_ == 0 ? 0 : rehearsal.most_used_ + kScratchAlignment - kAlignment;

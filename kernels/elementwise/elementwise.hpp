@@ -40,6 +40,7 @@ struct Elementwise {
   void simplify();
 };
 constexpr int kMaxElementwiseInputs = 32;  // on the CPU, for the slabs of a weight gradient
+constexpr int kMaxGpuElementwiseInputs = 4;
 
 Elementwise upsampling(const View& small, const View& large);
 Elementwise upsampling_backward(const View& large, const View& small);

@@ -8,7 +8,7 @@
 namespace ht::cuda {
 namespace {
 
-constexpr int kThreads = 256, kMostInputs = 4, kLast = HT_MAX_RANK - 1;
+constexpr int kThreads = 256, kMostInputs = kMaxGpuElementwiseInputs, kLast = HT_MAX_RANK - 1;
 constexpr int64_t kLaunchElements = int64_t{1} << 30;
 
 // The vectors of all operands, counted with the last dimension first.
@@ -164,6 +164,7 @@ void launch_map(Launcher& on, const Elementwise& op) {
                        op.formula,
                        op.low,
                        op.high};
+  if (args.input_count > kMostInputs) fail(HT_INTERNAL, "an elementwise op has too many inputs");
   std::ranges::copy(op.inputs, args.inputs);
   const auto kernel = op.formula >= Formula::swiglu_backward ? glu<kWidth, true>
                       : op.formula >= Formula::swiglu        ? glu<kWidth, false>

@@ -1,7 +1,5 @@
 #include "kernels/embedding/embedding.hpp"
 
-#include <cmath>
-
 #include "kernels/dispatch.hpp"
 #include "runtime/sized_struct.hpp"
 
@@ -42,9 +40,7 @@ Plan plan_timestep_embedding(const ht_timestep_embedding_desc* desc, const ht_te
   require_shape(op.timesteps, {op.y.shape[0]}, "[N]");
   require_dtype(op.timesteps, DType::f32);
   require_float(op.y);
-  if (op.desc.max_period == 0) op.desc.max_period = 10000;
-  if (!(op.desc.max_period > 0) || !std::isfinite(op.desc.max_period))
-    refuse("max_period is ", op.desc.max_period, ", but must be positive and finite");
+  op.desc.max_period = positive_or("max_period", op.desc.max_period, 10000);
   const int64_t half = op.y.shape[1] / 2;
   if (half > 0 && !(op.desc.frequency_shift < static_cast<float>(half)))
     refuse("frequency_shift is ", op.desc.frequency_shift,

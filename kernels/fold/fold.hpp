@@ -35,13 +35,13 @@ void run_on_cpu(const Fold& op, Cpu cpu);
 template <class Number>
 constexpr Number combine(ht_reduction reduction, Number a, Number b) {
   const bool is_nan = a != a;  // NOLINT(misc-redundant-expression): this takes integers too
-  if (reduction == HT_MAX) return a > b || is_nan ? a : b;
-  if (reduction == HT_MIN) return a < b || is_nan ? a : b;
+  if (reduction == HT_REDUCE_MAX) return a > b || is_nan ? a : b;
+  if (reduction == HT_REDUCE_MIN) return a < b || is_nan ? a : b;
   // Unsigned arithmetic wraps.
   using Wide = std::conditional_t<std::is_integral_v<Number>, uint64_t, Number>;
   // NOLINTNEXTLINE(bugprone-signed-char-misuse): int8 is a number here, and keeps its sign
   const auto left = static_cast<Wide>(a), right = static_cast<Wide>(b);
-  return static_cast<Number>(reduction == HT_PRODUCT ? left * right : left + right);
+  return static_cast<Number>(reduction == HT_REDUCE_PRODUCT ? left * right : left + right);
 }
 
 // For the dtypes that have a type in C++ and no vector code.
@@ -57,7 +57,7 @@ constexpr void fold_element(const Fold& op, int64_t index) {
     if (op.dtype == DType::boolean) result = static_cast<Number>(result != 0);
   }
   if constexpr (std::is_floating_point_v<Number>)
-    if (op.reduction == HT_MEAN) result /= op.terms;
+    if (op.reduction == HT_REDUCE_MEAN) result /= op.terms;
   reinterpret_cast<Number*>(op.output)[index] = result;
 }
 

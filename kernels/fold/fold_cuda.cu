@@ -28,7 +28,7 @@ HT_DEVICE void fold_floats(const Fold& op, int64_t first, int count) {
 #pragma unroll
     for (int e = 0; e < kWidth; ++e) result[e] = combine(op.reduction, result[e], next[e]);
   }
-  if (op.reduction == HT_MEAN)
+  if (op.reduction == HT_REDUCE_MEAN)
     for (float& value : result) value /= static_cast<float>(op.terms);
   access_at(op.output).put(op.output + byte, count, result);
 }

@@ -35,15 +35,16 @@ template <class Access>
   Vec result = access.get((op.accumulates ? op.output : op.term(0)) + byte);
   for (int term = op.accumulates ? 0 : 1; term < op.terms; ++term) {
     const Vec next = access.get(op.term(term) + byte);
-    if (op.reduction == HT_SUM || op.reduction == HT_MEAN)
+    if (op.reduction == HT_REDUCE_SUM || op.reduction == HT_REDUCE_MEAN)
       result += next;
-    else if (op.reduction == HT_PRODUCT)
+    else if (op.reduction == HT_REDUCE_PRODUCT)
       result *= next;
     else  // only NaN fails the comparison with infinity, and max and min pass on one in `next`
-      result = result <= kInfinity ? op.reduction == HT_MAX ? max(result, next) : min(result, next)
-                                   : result;
+      result = result <= kInfinity
+                   ? op.reduction == HT_REDUCE_MAX ? max(result, next) : min(result, next)
+                   : result;
   }
-  if (op.reduction == HT_MEAN) result /= static_cast<float>(op.terms);
+  if (op.reduction == HT_REDUCE_MEAN) result /= static_cast<float>(op.terms);
   access.put(op.output + byte, result);
 }
 

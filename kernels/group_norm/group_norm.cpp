@@ -1,7 +1,5 @@
 #include "kernels/group_norm/group_norm.hpp"
 
-#include <cmath>
-
 #include "kernels/dispatch.hpp"
 #include "runtime/sized_struct.hpp"
 
@@ -12,9 +10,7 @@ ht_group_norm_desc read_desc(const ht_group_norm_desc* given) {
   ht_group_norm_desc desc = read_struct(given, "desc");
   require_range("groups", desc.groups, 1, INT32_MAX);
   require_range("activation", desc.activation, HT_ACTIVATION_NONE, HT_ACTIVATION_SILU);
-  if (desc.eps == 0) desc.eps = 1e-5F;
-  if (!(desc.eps > 0) || !std::isfinite(desc.eps))
-    refuse("eps is ", desc.eps, ", but must be positive and finite");
+  desc.eps = positive_or("eps", desc.eps, 1e-5F);
   return desc;
 }
 

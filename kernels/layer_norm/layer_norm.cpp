@@ -1,7 +1,5 @@
 #include "kernels/layer_norm/layer_norm.hpp"
 
-#include <cmath>
-
 #include "kernels/dispatch.hpp"
 #include "runtime/sized_struct.hpp"
 
@@ -10,9 +8,7 @@ namespace {
 
 ht_layer_norm_desc read_desc(const ht_layer_norm_desc* given) {
   ht_layer_norm_desc desc = read_optional_struct(given, "desc");
-  if (desc.eps == 0) desc.eps = 1e-5F;
-  if (!(desc.eps > 0) || std::isinf(desc.eps))
-    refuse("eps is ", desc.eps, ", but must be positive and finite");
+  desc.eps = positive_or("eps", desc.eps, 1e-5F);
   return desc;
 }
 

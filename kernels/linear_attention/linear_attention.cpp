@@ -1,7 +1,5 @@
 #include "kernels/linear_attention/linear_attention.hpp"
 
-#include <cmath>
-
 #include "kernels/dispatch.hpp"
 #include "runtime/error.hpp"
 
@@ -12,9 +10,7 @@ constexpr int64_t kWidestHead = 64;
 
 // `result` is out or its gradient.
 Plan checked_plan(LinearAttention op, const View& result, const Stream& stream) {
-  if (op.eps == 0) op.eps = 1e-15F;
-  if (!(op.eps > 0) || std::isinf(op.eps))
-    refuse("eps is ", op.eps, ", but must be positive and finite");
+  op.eps = positive_or("eps", op.eps, 1e-15F);
   require_rank(op.q, 4, "[B,H,Lq,D]");
   require_rank(op.k, 4, "[B,H,Lk,D]");
   require_rank(op.v, 4, "[B,H,Lk,Dv]");

@@ -86,7 +86,7 @@ TEST(Forks, AChildsOwnHandlesWorkWhateverTheParentWasDoing) {
       Trial t({});
       const ht_tensor* y = t.sound({1});
       check(ht_fill(3, y, t.sound_stream()));
-      check(ht_all_reduce(t.sound_group(), y, HT_SUM, t.sound_stream()));
+      check(ht_all_reduce(t.sound_group(), y, HT_REDUCE_SUM, t.sound_stream()));
       check(ht_stream_sync(t.sound_stream()));
       EXPECT_EQ(*static_cast<float*>(y->data), 3);
     }));

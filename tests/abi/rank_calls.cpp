@@ -39,12 +39,13 @@ ht_group*& with_peer(Trial& t, void (*theirs)(ht_group*, const ht_tensor*, ht_st
   return group;
 }
 
-void receives(ht_group* group, const ht_tensor* x, ht_stream* stream) {
-  ht_receive(group, x, 0, stream);
+template <int32_t kReceives>
+void passes(ht_group* group, const ht_tensor* x, ht_stream* stream) {
+  const ht_message message{x, 0, kReceives};
+  ht_send_receive(group, &message, 1, stream);
 }
-void sends(ht_group* group, const ht_tensor* x, ht_stream* stream) { ht_send(group, x, 0, stream); }
 void reduces(ht_group* group, const ht_tensor* x, ht_stream* stream) {
-  ht_all_reduce(group, x, HT_SUM, stream);
+  ht_all_reduce(group, x, HT_REDUCE_SUM, stream);
 }
 
 const int64_t* counts(Trial& t) { return t.pointer(t.keep(t.number<int64_t>(4)), kOptional); }
@@ -77,7 +78,7 @@ ht_shards*& new_shards(Trial& t, ht_agenda* agenda = nullptr) {
       .struct_size = sizeof desc, .parameter_count = 1, .parameters = &parameter, .agenda = agenda};
   ht_group* group = t.sound_group();
   ht_shards*& made = t.owned(ht_shards_destroy);
-  check(ht_shards_create(&desc, group, t.sound_stream(), &made));
+  check(ht_shards_create(group, &desc, t.sound_stream(), &made));
   return made;
 }
 
@@ -106,10 +107,10 @@ void create_group(Trial& t) {
 std::vector<Scenario> rank_scenarios() {
   return {
       create_group,
-      [](Trial& t) { HT_CALL(ht_launcher_read, t.sized(ht_launcher{})); },
+      [](Trial& t) { HT_CALL(ht_launcher_read, t.sized(ht_launcher_info{})); },
       [](Trial& t) {
-        const ht_subset_desc desc{0, t.number(1), t.pointer(t.keep(t.number(0))),
-                                  t.pointer("row", kOptional), t.real(0)};
+        const ht_group_subset_desc desc{0, t.number(1), t.pointer(t.keep(t.number(0))),
+                                        t.pointer("row", kOptional), t.real(0)};
         HT_CALL(ht_group_subset, t.group(), t.sized(desc), t.pointer(&t.owned(ht_group_destroy)));
       },
       [](Trial& t) { HT_CALL(ht_group_destroy, std::exchange(with_peer(t, reduces), nullptr)); },
@@ -146,23 +147,23 @@ std::vector<Scenario> rank_scenarios() {
       },
       [](Trial& t) { HT_CALL(ht_barrier, t.group(), t.stream()); },
       [](Trial& t) {
-        HT_CALL(ht_all_reduce, with_peer(t, reduces), t.sound({2}), HT_SUM, t.sound_stream());
+        HT_CALL(ht_all_reduce, with_peer(t, reduces), t.sound({2}), HT_REDUCE_SUM,
+                t.sound_stream());
       },
       [](Trial& t) {
-        HT_CALL(ht_send, t.pointer(with_peer(t, receives)), t.in({2}), t.number(1), t.stream());
-      },
-      [](Trial& t) {
-        HT_CALL(ht_receive, t.pointer(with_peer(t, sends)), t.out({2}), t.number(1), t.stream());
+        const ht_message message{t.in({2}), t.number(1), 0};
+        HT_CALL(ht_send_receive, t.pointer(with_peer(t, passes<1>)), t.pointer(&message),
+                t.number(1), t.stream());
       },
       [](Trial& t) {
         const ht_message message{t.out({2}), t.number(1), 1};
-        HT_CALL(ht_send_receive, t.pointer(with_peer(t, sends)), t.pointer(&message), t.number(1),
-                t.stream());
+        HT_CALL(ht_send_receive, t.pointer(with_peer(t, passes<0>)), t.pointer(&message),
+                t.number(1), t.stream());
       },
 
       [](Trial& t) {
         ht_group* group = t.group();
-        HT_CALL(ht_shards_create, shards_desc(t), group, t.stream(),
+        HT_CALL(ht_shards_create, group, shards_desc(t), t.stream(),
                 t.pointer(&t.owned(ht_shards_destroy)));
       },
       [](Trial& t) { HT_CALL(ht_shards_destroy, std::exchange(new_shards(t), nullptr)); },
@@ -191,8 +192,8 @@ std::vector<Scenario> rank_scenarios() {
           char bytes[256];
         };
         static Block block;
-        const ht_workspace memory{t.pointer(&block), t.length(1) > 0 ? sizeof block : 1};
-        HT_CALL(ht_shards_copy, shards(t), t.number(0), memory, t.stream());
+        HT_CALL(ht_shards_copy, shards(t), t.number(0), t.pointer(&block),
+                t.length(1) > 0 ? sizeof block : 1, t.stream());
       },
       [](Trial& t) { HT_CALL(ht_shards_begin_gradients, shards(t), t.number(0), t.stream()); },
       [](Trial& t) {

@@ -111,14 +111,14 @@ std::vector<Scenario> gpu_scenarios() {
       },
       [](Trial& t) {
         std::string& text = *t.keep(std::string(4096, ' '));
-        HT_CALL(ht_tuning_save, gpu_stream(t), t.pointer(text.data()), text.size(),
+        HT_CALL(ht_stream_save_tuning, gpu_stream(t), t.pointer(text.data()), text.size(),
                 t.result<size_t>());
       },
       [](Trial& t) {
         std::string& text = *t.keep(std::string(4096, ' '));
         size_t bytes = 0;
-        ht_tuning_save(t.sound_gpu_stream(), text.data(), text.size(), &bytes);
-        HT_CALL(ht_tuning_load, gpu_stream(t), t.pointer(text.data()),
+        ht_stream_save_tuning(t.sound_gpu_stream(), text.data(), text.size(), &bytes);
+        HT_CALL(ht_stream_load_tuning, gpu_stream(t), t.pointer(text.data()),
                 static_cast<size_t>(t.number(static_cast<int64_t>(bytes))));
       },
   };

@@ -4,14 +4,14 @@
 namespace ht::test {
 namespace {
 
-const ht_config kWidths[] = {{.text = "2"}}, kDown[] = {{.text = "DownEncoderBlock2D"}},
-                kUp[] = {{.text = "UpDecoderBlock2D"}};
-const ht_config kEntries[] = {{"_class_name", "AutoencoderKL"},
-                              {"block_out_channels", nullptr, kWidths, 1},
-                              {"down_block_types", nullptr, kDown, 1},
-                              {"up_block_types", nullptr, kUp, 1},
-                              {"norm_num_groups", "1"}};
-const ht_config kConfig{.items = kEntries, .count = std::size(kEntries)};
+const ht_vae_config kWidths[] = {{.text = "2"}}, kDown[] = {{.text = "DownEncoderBlock2D"}},
+                    kUp[] = {{.text = "UpDecoderBlock2D"}};
+const ht_vae_config kEntries[] = {{"_class_name", "AutoencoderKL"},
+                                  {"block_out_channels", nullptr, kWidths, 1},
+                                  {"down_block_types", nullptr, kDown, 1},
+                                  {"up_block_types", nullptr, kUp, 1},
+                                  {"norm_num_groups", "1"}};
+const ht_vae_config kConfig{.items = kEntries, .count = std::size(kEntries)};
 
 ht_vae*& new_vae(Trial& t) {
   ht_vae*& vae = t.owned(ht_vae_destroy);
@@ -23,8 +23,8 @@ void create_vae(Trial& t) {
   auto& entries = *t.keep(std::vector(std::begin(kEntries), std::end(kEntries)));
   entries[0] = {t.pointer(entries[0].key), t.pointer(entries[0].text)};
   entries[1].count = t.length(1);
-  const ht_config config{.items = t.pointer(entries.data()),
-                         .count = t.length(std::size(kEntries))};
+  const ht_vae_config config{.items = t.pointer(entries.data()),
+                             .count = t.length(std::size(kEntries))};
   HT_CALL(ht_vae_create, t.pointer(&config), t.pointer(&t.owned(ht_vae_destroy)));
 }
 

@@ -157,7 +157,7 @@ TEST(AgendaFaults, MisuseIsRefused) {
   EXPECT_TRUE(refused(ht_shards_reduce_gradients(with, 0, 1, rank.stream), {"have an agenda"}));
   EXPECT_TRUE(refused(ht_shards_offer_gradients(without, 0, nullptr, rank.stream), {"no agenda"}));
   EXPECT_TRUE(refused(ht_shards_offer_gradients(with, 0, nullptr, rank.stream), {"begin them"}));
-  EXPECT_TRUE(refused(ht_shards_copy(without, 0, {}, rank.stream), {"memory has 0 bytes"}));
+  EXPECT_TRUE(refused(ht_shards_copy(without, 0, nullptr, 0, rank.stream), {"data has 0 bytes"}));
 }
 
 }  // namespace

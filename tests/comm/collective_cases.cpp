@@ -36,16 +36,16 @@ Array reduced(const std::vector<Array>& by_rank, ht_reduction reduction) {
     for (int64_t i = 0; i < result.size(); ++i) {
       double& so_far = result(i);
       const double next = by_rank[rank](i);
-      so_far = reduction == HT_MAX       ? std::max(so_far, next)
-               : reduction == HT_MIN     ? std::min(so_far, next)
-               : reduction == HT_PRODUCT ? so_far * next
-                                         : so_far + next;
+      so_far = reduction == HT_REDUCE_MAX       ? std::max(so_far, next)
+               : reduction == HT_REDUCE_MIN     ? std::min(so_far, next)
+               : reduction == HT_REDUCE_PRODUCT ? so_far * next
+                                                : so_far + next;
       if (is_float) so_far = static_cast<float>(so_far);
       if (result.dtype == HT_UINT8) so_far = std::fmod(so_far, 256);
       if (result.dtype == HT_BOOL) so_far = so_far != 0 ? 1 : 0;
     }
   }
-  if (reduction == HT_MEAN)
+  if (reduction == HT_REDUCE_MEAN)
     for (double& sum : result.values)
       sum = static_cast<float>(sum) / static_cast<float>(by_rank.size());
   return result.rounded(result.dtype);
@@ -146,7 +146,7 @@ void CollectiveCases::all_gather(ht_dtype dtype, const Counts& counts, bool in_p
     made.parts.push_back(in_place ? part_of(made.wholes[rank], counts, rank) : output(rank, part));
     made.parts[rank].write(part);
   }
-  call_on_splits(SplitCall::all_gather, HT_SUM);
+  call_on_splits(SplitCall::all_gather, HT_REDUCE_SUM);
 }
 
 void CollectiveCases::reduce_scatter(ht_dtype dtype, const Counts& counts, ht_reduction reduction,
@@ -236,7 +236,7 @@ void CollectiveCases::add_random(int32_t most) {
     return counts;
   };
   const ht_dtype dtype = random_.float_dtype();
-  const ht_reduction reduction = random_.between(HT_SUM, HT_MEAN);
+  const ht_reduction reduction = random_.between(HT_REDUCE_SUM, HT_REDUCE_MEAN);
   const bool in_place = random_.coin();
   const Counts counts = draw_counts();
   switch (random_.between(0, 7)) {
@@ -261,7 +261,7 @@ void CollectiveCases::run(uint64_t shuffle_seed, int streams) const {
   run_ranks({size_, shuffle_seed}, [&](Rank& rank) {
     std::vector<Stream> own{rank.stream};
     while (std::ssize(own) < streams) own.push_back(rank.another_stream());
-    Random choice(shuffle_seed * HT_MAX_RANKS + rank.index);
+    Random choice(shuffle_seed * HT_MAX_GROUP_SIZE + rank.index);
     for (const CollectiveCase& next : cases_)
       check(next.call(rank, own[choice.between(0, streams - 1)]));
     rank.finish();

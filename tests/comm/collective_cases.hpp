@@ -24,7 +24,7 @@ struct CollectiveCase {
   std::vector<std::vector<std::pair<Tensor, Array>>> expected;
   // Of a call that may take many tensors.
   SplitCall split_call{};
-  ht_reduction reduction = HT_SUM;
+  ht_reduction reduction = HT_REDUCE_SUM;
   std::vector<Tensors> tensors;
 
   testing::AssertionResult has_gone_right(int rank) const;

@@ -44,7 +44,7 @@ TEST_P(Collectives, AllGather) {
 TEST_P(Collectives, ReduceScatter) {
   for (const ht_dtype dtype : kFloatDtypes)
     for (const Counts& counts : splits())
-      for (const ht_reduction reduction : {HT_SUM, HT_MAX})
+      for (const ht_reduction reduction : {HT_REDUCE_SUM, HT_REDUCE_MAX})
         for (const bool in_place : {false, true})
           cases.reduce_scatter(dtype, counts, reduction, in_place);
   cases.run();
@@ -53,15 +53,16 @@ TEST_P(Collectives, ReduceScatter) {
 TEST_P(Collectives, AllReduce) {
   for (const ht_dtype dtype : kFloatDtypes)
     for (const int64_t length : kLengths)
-      for (const ht_reduction reduction : {HT_SUM, HT_MAX})
+      for (const ht_reduction reduction : {HT_REDUCE_SUM, HT_REDUCE_MAX})
         cases.all_reduce(dtype, length, reduction);
   cases.run();
 }
 
 TEST_P(Collectives, OtherReductionsAndDtypes) {
   for (const ht_dtype dtype : kAllDtypes)
-    for (ht_reduction reduction = HT_SUM; reduction <= HT_MEAN; ++reduction)
-      if (reduction != HT_MEAN || unit_roundoff(dtype) > 0) cases.all_reduce(dtype, 37, reduction);
+    for (ht_reduction reduction = HT_REDUCE_SUM; reduction <= HT_REDUCE_MEAN; ++reduction)
+      if (reduction != HT_REDUCE_MEAN || unit_roundoff(dtype) > 0)
+        cases.all_reduce(dtype, 37, reduction);
   cases.run();
 }
 
@@ -77,10 +78,10 @@ TEST_P(Collectives, ManyTensorsInOneCall) {
     cases.all_gather(dtype, counts, in_place);
   });
   merged([&](ht_dtype dtype, const Counts& counts, bool in_place) {
-    cases.reduce_scatter(dtype, counts, HT_SUM, in_place);
+    cases.reduce_scatter(dtype, counts, HT_REDUCE_SUM, in_place);
   });
   merged([&](ht_dtype dtype, const Counts& counts, bool) {
-    cases.all_reduce(dtype, 3 * counts[0], HT_SUM);
+    cases.all_reduce(dtype, 3 * counts[0], HT_REDUCE_SUM);
   });
   cases.run();
 }
@@ -130,12 +131,12 @@ TEST_P(Collectives, MaxAndMinLetNanWinFromAnyRank) {
       std::vector<double> values(101, INFINITY);
       for (size_t i = rank.index; i < values.size(); i += rank.size) values[i] = NAN;
       values.back() = -1 - rank.index;
-      for (const ht_reduction reduction : {HT_MAX, HT_MIN}) {
+      for (const ht_reduction reduction : {HT_REDUCE_MAX, HT_REDUCE_MIN}) {
         const Tensor tensor = floats(values, dtype);
         rank.stream.finish(ht_all_reduce(rank, tensor, reduction, rank.stream));
         const std::vector<double> result = tensor.read().values;
         EXPECT_EQ(std::ranges::count_if(result, [](double x) { return std::isnan(x); }), 100);
-        EXPECT_EQ(result.back(), reduction == HT_MAX ? -1 : -rank.size);
+        EXPECT_EQ(result.back(), reduction == HT_REDUCE_MAX ? -1 : -rank.size);
       }
     }
   });
@@ -145,9 +146,9 @@ TEST_P(Collectives, MaxAndMinLetNanWinFromAnyRank) {
 TEST(LargeCollectives, PassThroughTheRingsAndInboxesInPieces) {
   constexpr int64_t kFloats = 300'001;
   CollectiveCases cases(3, 2);
-  cases.all_reduce(HT_FLOAT32, 2 * kFloats, HT_SUM);
-  cases.reduce_scatter(HT_FLOAT32, {5, kFloats, 131'072}, HT_SUM, true);
-  cases.reduce_scatter(HT_BFLOAT16, {kFloats, 0, 7}, HT_MAX, false);
+  cases.all_reduce(HT_FLOAT32, 2 * kFloats, HT_REDUCE_SUM);
+  cases.reduce_scatter(HT_FLOAT32, {5, kFloats, 131'072}, HT_REDUCE_SUM, true);
+  cases.reduce_scatter(HT_BFLOAT16, {kFloats, 0, 7}, HT_REDUCE_MAX, false);
   cases.all_gather(HT_INT64, {kFloats / 2, 1, kFloats / 2}, true);
   cases.broadcast(HT_INT64, kFloats, 1);
   cases.all_to_all(HT_INT64, {{1, kFloats / 2, 0}, {kFloats / 2, 0, 3}, {0, 9, 2}});
@@ -164,7 +165,7 @@ TEST(LargeCollectives, SixteenRanks) {
 TEST(LargeCollectives, SeventyRanks) {
   CollectiveCases cases(70, 4);
   cases.all_gather(HT_FLOAT32, even_counts(200, 70), false);
-  cases.reduce_scatter(HT_BFLOAT16, even_counts(200, 70), HT_SUM, false);
+  cases.reduce_scatter(HT_BFLOAT16, even_counts(200, 70), HT_REDUCE_SUM, false);
   cases.run();
 }
 
@@ -173,12 +174,12 @@ TEST(Sums, AreMadeInFp32InRankOrderAndRoundedOnce) {
     // Each rank owns one element. Starting from any rank but 0 keeps the 1.
     const double ordered[] = {1, 0x1p24, -0x1p24};
     const Tensor fp32 = floats(std::vector<double>(3, ordered[rank.index]));
-    rank.stream.finish(ht_all_reduce(rank, fp32, HT_SUM, rank.stream));
+    rank.stream.finish(ht_all_reduce(rank, fp32, HT_REDUCE_SUM, rank.stream));
     EXPECT_TRUE(is_all(fp32.read(), 0));
 
     // 257 is not a bf16.
     const Tensor bf16 = floats({rank.index == 0 ? 256.0 : 1.0, -0.0}, HT_BFLOAT16);
-    rank.stream.finish(ht_all_reduce(rank, bf16, HT_SUM, rank.stream));
+    rank.stream.finish(ht_all_reduce(rank, bf16, HT_REDUCE_SUM, rank.stream));
     EXPECT_TRUE(has_same_bits(bf16.read(), Array({2}, {258, -0.0})));
   });
 }
@@ -196,8 +197,8 @@ TEST(Inexact, SumsAreCloseButInAnotherOrder) {
       if (peer == rank.index) own = term;
     }
     const Tensor whole(own), part(HT_FLOAT32, {1000});
-    check(ht_reduce_scatter(rank, whole, part, nullptr, HT_MEAN, rank.stream));
-    rank.stream.finish(ht_all_reduce(rank, whole, HT_SUM, rank.stream));
+    check(ht_reduce_scatter(rank, whole, part, nullptr, HT_REDUCE_MEAN, rank.stream));
+    rank.stream.finish(ht_all_reduce(rank, whole, HT_REDUCE_SUM, rank.stream));
     EXPECT_TRUE(is_close(whole.read(), in_order));
     EXPECT_FALSE(has_same_bits(whole.read(), in_order));
     const Array mean = in_order.mapped([](double sum) { return sum / 3; });
@@ -209,7 +210,7 @@ TEST(Sums, TakeTensorsOfAnyShapeAsFlat) {
   run_ranks({2}, [](Rank& rank) {
     const Tensor tensor(
         Array(rank.index == 0 ? Shape{2, 3} : Shape{3, 1, 2}, 2).rounded(HT_FLOAT32));
-    rank.stream.finish(ht_all_reduce(rank, tensor, HT_SUM, rank.stream));
+    rank.stream.finish(ht_all_reduce(rank, tensor, HT_REDUCE_SUM, rank.stream));
     EXPECT_TRUE(is_all(tensor.read(), 4));
   });
 }
@@ -224,7 +225,7 @@ TEST(UnevenParts, M3_ReduceScatterThenAllGatherKeepsTheLength) {
       }
       const Tensor whole = floats(own.values), result(HT_FLOAT32, {length});
       const Tensor part(HT_FLOAT32, {even_counts(length, 4)[rank.index]});
-      check(ht_reduce_scatter(rank, whole, part, nullptr, HT_SUM, rank.stream));
+      check(ht_reduce_scatter(rank, whole, part, nullptr, HT_REDUCE_SUM, rank.stream));
       rank.stream.finish(ht_all_gather(rank, part, result, nullptr, rank.stream));
       EXPECT_TRUE(has_same_bits(result.read(), expected));
     }
@@ -247,9 +248,9 @@ TEST(Messages, InvolveOnlyTheirTwoRanks) {
   run_ranks({3}, [](Rank& rank) {
     const Tensor there = floats({1, 2, 3}), back(HT_FLOAT32, {3});
     if (rank.index == 0) return;
-    if (rank.index == 1) check(ht_send(rank, there, 2, rank.stream));
-    check(ht_receive(rank, back, 3 - rank.index, rank.stream));
-    if (rank.index == 2) check(ht_send(rank, back, 1, rank.stream));
+    if (rank.index == 1) check(send(rank, there, 2, rank.stream));
+    check(receive(rank, back, 3 - rank.index, rank.stream));
+    if (rank.index == 2) check(send(rank, back, 1, rank.stream));
     rank.stream.sync();
     EXPECT_TRUE(has_same_bits(back.read(), there.read()));
   });
@@ -261,9 +262,9 @@ TEST(Batches, HoldTheirPeersOnlyOnGpusAndThenSaySo) {
     const Tensor a(HT_FLOAT32, {4}), b(HT_FLOAT32, {4});
     const ht_message both[] = {{a, 1, 1}, {b, 2, 1}};
     if (rank.index == 0) check(ht_send_receive(rank, both, 2, rank.stream));
-    if (rank.index == 1) check(ht_receive(rank, a, 2, rank.stream));
-    if (rank.index != 0) check(ht_send(rank, a, 0, rank.stream));
-    if (rank.index == 2) check(ht_send(rank, a, 1, rank.stream));
+    if (rank.index == 1) check(receive(rank, a, 2, rank.stream));
+    if (rank.index != 0) check(send(rank, a, 0, rank.stream));
+    if (rank.index == 2) check(send(rank, a, 1, rank.stream));
     const ht_status status = ht_stream_sync(rank.stream);
     if (test_device.type == HT_DEVICE_CPU)
       EXPECT_EQ(status, HT_OK);
@@ -280,12 +281,12 @@ TEST(Subsets, MakeAMeshInAnyOrderOfRanks) {
     EXPECT_EQ(up.index, 1 - row);
     const Tensor sum = floats({std::pow(10, rank.index)}), sums(HT_FLOAT32, {2});
     // Each group has a stream of its own, but the calls keep their order.
-    check(ht_all_reduce(across, sum, HT_SUM, across.stream));
+    check(ht_all_reduce(across, sum, HT_REDUCE_SUM, across.stream));
     up.stream.finish(ht_all_gather(up, sum, sums, nullptr, up.stream));
     EXPECT_TRUE(has_same_bits(sums.read(), Array({2}, {1100, 11})));
 
     const Rank alone(subset(up, {up.index}));
-    alone.stream.finish(ht_all_reduce(alone, sums, HT_MEAN, alone.stream));
+    alone.stream.finish(ht_all_reduce(alone, sums, HT_REDUCE_MEAN, alone.stream));
     EXPECT_TRUE(has_same_bits(sums.read(), Array({2}, {1100, 11})));
   });
 }
@@ -299,7 +300,7 @@ TEST(Subsets, AreAllToldApart) {
         if ((members >> each & 1) != 0) ranks.push_back(each);
       const Rank some(subset(rank, ranks));
       const Tensor bits = floats(std::vector<double>(members, 1 << rank.index));
-      some.stream.finish(ht_all_reduce(some, bits, HT_SUM, some.stream));
+      some.stream.finish(ht_all_reduce(some, bits, HT_REDUCE_SUM, some.stream));
       EXPECT_TRUE(is_all(bits.read(), members));
     }
   });
@@ -311,7 +312,7 @@ TEST(Subsets, GoOnAfterRankZeroIsDone) {
     std::this_thread::sleep_for(std::chrono::milliseconds(200));
     const Rank rest(subset(rank, {1, 2}));
     const Tensor tensor = floats({1});
-    rest.stream.finish(ht_all_reduce(rest, tensor, HT_SUM, rest.stream));
+    rest.stream.finish(ht_all_reduce(rest, tensor, HT_REDUCE_SUM, rest.stream));
     EXPECT_TRUE(is_all(tensor.read(), 2));
   });
 }
@@ -321,8 +322,8 @@ TEST(Order, CollectivesFollowTheirStreamAndEachOther) {
     const Stream second = rank.another_stream();
     const Tensor tensor(HT_FLOAT32, {9}), result(HT_FLOAT32, {9});
     check(ht_fill(static_cast<float>(1 + rank.index), tensor, second));
-    check(ht_all_reduce(rank, tensor, HT_SUM, second));
-    check(ht_all_reduce(rank, tensor, HT_SUM, rank.stream));
+    check(ht_all_reduce(rank, tensor, HT_REDUCE_SUM, second));
+    check(ht_all_reduce(rank, tensor, HT_REDUCE_SUM, rank.stream));
     check(ht_copy(tensor, result, rank.stream));
     rank.finish();
     second.sync();

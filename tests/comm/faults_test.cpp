@@ -27,7 +27,7 @@ void expect_group_failure(const Rank& rank, ht_status first, ht_status expected,
 }
 
 ht_status all_reduce(const Rank& rank, ht_dtype dtype = HT_FLOAT32, int64_t elements = 4096,
-                     ht_reduction reduction = HT_SUM) {
+                     ht_reduction reduction = HT_REDUCE_SUM) {
   const Tensor tensor(dtype, {elements});
   return rank.outcome(ht_all_reduce(rank, tensor, reduction, rank.stream));
 }
@@ -46,9 +46,9 @@ ht_status all_reduce_until_failure(const Rank& rank) {
 // Raises the signal while this rank's stream is in a run of all-reduces that overflow the rings.
 ht_status raise_in_mid_call(const Rank& rank, int signal) {
   const Tensor tensor(HT_FLOAT32, {1 << 20});
-  check(ht_all_reduce(rank, tensor, HT_SUM, rank.stream));
+  check(ht_all_reduce(rank, tensor, HT_REDUCE_SUM, rank.stream));
   const Event first(rank.stream);
-  for (int i = 0; i < 200; ++i) check(ht_all_reduce(rank, tensor, HT_SUM, rank.stream));
+  for (int i = 0; i < 200; ++i) check(ht_all_reduce(rank, tensor, HT_REDUCE_SUM, rank.stream));
   check(ht_event_sync(first));
   std::raise(signal);
   return ht_stream_sync(rank.stream);
@@ -98,7 +98,7 @@ TEST(Mismatch, M1_Op) {
 TEST(Mismatch, M1_Reduction) {
   expect_mismatch(
       [](const Rank& rank, bool odd) {
-        return all_reduce(rank, HT_FLOAT32, 4096, odd ? HT_MAX : HT_SUM);
+        return all_reduce(rank, HT_FLOAT32, 4096, odd ? HT_REDUCE_MAX : HT_REDUCE_SUM);
       },
       "all_reduce (max)", "all_reduce (sum)");
 }
@@ -325,7 +325,7 @@ TEST(LateRank, ThatDeclaresLongWorkIsWaitedForUntilThatEnds) {
 TEST(Deadlock, OfTwoSendsIsNamedAtOnce) {
   run_ranks({2}, [](Rank& rank) {
     const Tensor tensor(HT_FLOAT32, {4});
-    expect_group_failure(rank, rank.outcome(ht_send(rank, tensor, 1 - rank.index, rank.stream)),
+    expect_group_failure(rank, rank.outcome(send(rank, tensor, 1 - rank.index, rank.stream)),
                          HT_RANK_MISMATCH,
                          {"rank 0 called a transfer from rank 0 to rank 1 of 4 fp32",
                           "rank 1 called a transfer from rank 1 to rank 0"});
@@ -335,8 +335,7 @@ TEST(Deadlock, OfTwoSendsIsNamedAtOnce) {
 TEST(Deadlock, RoundARingIsNamedAtOnce) {
   run_ranks({3}, [](Rank& rank) {
     const Tensor tensor(HT_FLOAT32, {4});
-    expect_group_failure(rank,
-                         rank.outcome(ht_send(rank, tensor, (rank.index + 1) % 3, rank.stream)),
+    expect_group_failure(rank, rank.outcome(send(rank, tensor, (rank.index + 1) % 3, rank.stream)),
                          HT_RANK_MISMATCH,
                          {"wait for each other", "from rank 0 to rank 1", "from rank 1 to rank 2",
                           "from rank 2 to rank 0"});

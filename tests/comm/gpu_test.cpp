@@ -20,9 +20,9 @@ TEST_P(GpuGroup, OfOneHandsEachTensorOn) {
   const Tensor x(values), gathered = Tensor::like(values), scattered = Tensor::like(values),
                           y = Tensor::like(values);
   check(ht_all_gather(alone, x, gathered, nullptr, stream));
-  check(ht_reduce_scatter(alone, gathered, scattered, nullptr, HT_SUM, stream));
+  check(ht_reduce_scatter(alone, gathered, scattered, nullptr, HT_REDUCE_SUM, stream));
   check(ht_all_to_all(alone, scattered, nullptr, y, nullptr, stream));
-  check(ht_all_reduce(alone, y, HT_SUM, stream));
+  check(ht_all_reduce(alone, y, HT_REDUCE_SUM, stream));
   check(ht_broadcast(alone, y, 0, stream));
   stream.finish(ht_barrier(alone, stream));
   EXPECT_TRUE(has_same_bits(y.read(), values));
@@ -39,8 +39,11 @@ TEST_P(GpuGroup, ShardsAddMicrobatchesAndGiveTheNorm) {
         {i % 700 == 1 ? 9001 : 1 + i % 7, HT_BFLOAT16, i / 700, i % 5 == 4 ? 1 : 0});
   const auto desc = sized(ht_shards_desc{.parameter_count = 1400, .parameters = parameters.data()});
   ht_shards* shards = nullptr;
-  check(ht_shards_create(&desc, alone, stream, &shards));
+  check(ht_shards_create(alone, &desc, stream, &shards));
   const std::unique_ptr<ht_shards, decltype(&ht_shards_destroy)> owned(shards, ht_shards_destroy);
+
+  const Stream on_the_cpu({.device = {HT_DEVICE_CPU, 0}});
+  EXPECT_TRUE(refused(ht_shards_zero_gradients(shards, on_the_cpu), {"on the CPU", "on GPU 0"}));
 
   double squares = 0;
   for (const int unit : {1, 0, 1, 0}) {  // two microbatches
@@ -118,13 +121,13 @@ TEST_P(TwoGpus, SumAndThenPoisonAMismatch) {
     check(ht_graph_end(own, &graph));
     check(ht_graph_destroy(graph));
 
-    check(ht_all_reduce(group.get(), &tensor, HT_SUM, own));
+    check(ht_all_reduce(group.get(), &tensor, HT_REDUCE_SUM, own));
     own.finish(ht_copy(&tensor, &on_host, own));
     EXPECT_EQ(values[3], 8);
     hosts.arrive_and_wait();
 
     // NCCL has nothing against this one.
-    check(ht_all_reduce(group.get(), &tensor, index == 0 ? HT_SUM : HT_MAX, own));
+    check(ht_all_reduce(group.get(), &tensor, index == 0 ? HT_REDUCE_SUM : HT_REDUCE_MAX, own));
     check(ht_copy(&tensor, &on_host, own));
     EXPECT_TRUE(failed_with(HT_RANK_MISMATCH, ht_stream_sync(own), {"(sum)", "(max)", "on a GPU"}));
     for (const float value : values) EXPECT_TRUE(std::isnan(value));

@@ -14,7 +14,7 @@ Tensor filled(double value) { return Tensor(Array({6}, value).rounded(HT_FLOAT32
 // Every rank gives the value, so a rank from another group would show in the sum.
 void expect_usable(const Rank& rank, double value = 1) {
   const Tensor tensor = filled(value);
-  rank.stream.finish(ht_all_reduce(rank, tensor, HT_SUM, rank.stream));
+  rank.stream.finish(ht_all_reduce(rank, tensor, HT_REDUCE_SUM, rank.stream));
   EXPECT_TRUE(is_all(tensor.read(), value * rank.size));
 }
 
@@ -55,7 +55,7 @@ TEST(Group, DestroyWaitsForQueuedCollectives) {
   // Shuffled work is held back, so it has not started when the rank leaves.
   run_ranks({3, 1}, [](Rank& rank) {
     const Tensor tensor = filled(1);
-    for (int i = 0; i < 3; ++i) check(ht_all_reduce(rank, tensor, HT_SUM, rank.stream));
+    for (int i = 0; i < 3; ++i) check(ht_all_reduce(rank, tensor, HT_REDUCE_SUM, rank.stream));
     rank.leave();
     EXPECT_TRUE(is_all(tensor.read(), 27));
     EXPECT_EQ(ht_stream_sync(rank.stream), HT_OK);
@@ -93,7 +93,7 @@ TEST(Group, RefusesBadDescriptions) {
   const std::string long_name(65, 'x');
   const ht_allocator no_callbacks{};
   EXPECT_TRUE(refused(try_to_join({.size = -1}), {"size is -1"}));
-  EXPECT_TRUE(refused(try_to_join({.size = HT_MAX_RANKS + 1}), {"size is 1025", "1024"}));
+  EXPECT_TRUE(refused(try_to_join({.size = HT_MAX_GROUP_SIZE + 1}), {"size is 1025", "1024"}));
   EXPECT_TRUE(refused(try_to_join({.rank = -1}), {"rank is -1"}));
   EXPECT_TRUE(refused(try_to_join({.rank = 2, .size = 2}), {"rank is 2"}));
   EXPECT_TRUE(refused(try_to_join({.size = 2}), {"name"}));
@@ -117,8 +117,8 @@ TEST(Group, RefusesBadSubsets) {
     const auto make = [&](std::vector<int32_t> ranks, const std::string& name = "",
                           double limit = 0) {
       ht_group* group = nullptr;
-      const auto desc = sized(
-          ht_subset_desc{0, static_cast<int32_t>(ranks.size()), ranks.data(), name.c_str(), limit});
+      const auto desc = sized(ht_group_subset_desc{0, static_cast<int32_t>(ranks.size()),
+                                                   ranks.data(), name.c_str(), limit});
       return ht_group_subset(rank, &desc, &group);
     };
     EXPECT_TRUE(refused(make({rank.index}, std::string(65, 'x')), {"name is 65"}));
@@ -140,7 +140,8 @@ TEST(Group, RefusesNullPointers) {
   EXPECT_TRUE(refused(ht_group_abort(rank, nullptr), {"reason is null"}));
   EXPECT_TRUE(refused(ht_barrier(nullptr, rank.stream), {"group is null"}));
   EXPECT_TRUE(refused(ht_barrier(rank, nullptr), {"stream is null"}));
-  EXPECT_TRUE(refused(ht_all_reduce(rank, nullptr, HT_SUM, rank.stream), {"tensor is null"}));
+  EXPECT_TRUE(
+      refused(ht_all_reduce(rank, nullptr, HT_REDUCE_SUM, rank.stream), {"tensor is null"}));
   EXPECT_EQ(ht_group_destroy(nullptr), HT_OK);
   expect_usable(rank);
 }
@@ -184,11 +185,11 @@ TEST_F(RefusedCollective, Reductions) {
       return ht_reduce_scatter(group, from, to, nullptr, reduction, stream);
     };
     EXPECT_TRUE(refused(scatter(whole, part, 5), {"reduction is 5"}));
-    EXPECT_TRUE(refused(scatter(whole, whole.sliced(0, 1, 3), HT_SUM), {"overlaps"}));
-    EXPECT_TRUE(refused(scatter(integers, integers.sliced(0, 0, 3), HT_MEAN), {"int64"}));
+    EXPECT_TRUE(refused(scatter(whole, whole.sliced(0, 1, 3), HT_REDUCE_SUM), {"overlaps"}));
+    EXPECT_TRUE(refused(scatter(integers, integers.sliced(0, 0, 3), HT_REDUCE_MEAN), {"int64"}));
     EXPECT_TRUE(refused(ht_all_reduce(group, whole, -1, stream), {"reduction is -1"}));
-    EXPECT_TRUE(refused(ht_all_reduce(group, integers, HT_MEAN, stream), {"int64"}));
-    EXPECT_TRUE(refused(ht_all_reduce(group, strided, HT_SUM, stream), {"dense"}));
+    EXPECT_TRUE(refused(ht_all_reduce(group, integers, HT_REDUCE_MEAN, stream), {"int64"}));
+    EXPECT_TRUE(refused(ht_all_reduce(group, strided, HT_REDUCE_SUM, stream), {"dense"}));
   });
 }
 
@@ -200,16 +201,18 @@ TEST_F(RefusedCollective, ManyTensors) {
     EXPECT_TRUE(refused(ht_all_gather_many(group, wrong, 2, stream), {"in splits[1]", "fp16"}));
     EXPECT_TRUE(refused(ht_all_gather_many(group, nullptr, 1, stream), {"splits is null"}));
     EXPECT_TRUE(refused(ht_all_gather_many(group, wrong, -1, stream), {"count is -1"}));
-    EXPECT_TRUE(refused(ht_reduce_scatter_many(group, twice, 2, HT_SUM, stream), {"overlap"}));
-    EXPECT_TRUE(refused(ht_all_reduce_many(group, overlapping, 3, HT_SUM, stream), {"overlap"}));
+    EXPECT_TRUE(
+        refused(ht_reduce_scatter_many(group, twice, 2, HT_REDUCE_SUM, stream), {"overlap"}));
+    EXPECT_TRUE(
+        refused(ht_all_reduce_many(group, overlapping, 3, HT_REDUCE_SUM, stream), {"overlap"}));
   });
 }
 
 TEST_F(RefusedCollective, Messages) {
   run([&](ht_group* group, ht_stream* stream) {
     const ht_message both_ways[] = {{whole, 1, 0}, {whole, 1, 1}};
-    EXPECT_TRUE(refused(ht_send(group, whole, 0, stream), {"is 0, which is this one"}));
-    EXPECT_TRUE(refused(ht_receive(group, whole, 2, stream), {"the other rank is 2"}));
+    EXPECT_TRUE(refused(send(group, whole, 0, stream), {"is 0, which is this one"}));
+    EXPECT_TRUE(refused(receive(group, whole, 2, stream), {"the other rank is 2"}));
     EXPECT_TRUE(refused(ht_send_receive(group, both_ways, 2, stream), {"overlap"}));
   });
 }

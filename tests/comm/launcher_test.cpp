@@ -23,17 +23,17 @@ ht_status with(const Variables& variables, const std::function<ht_status()>& cal
 }
 
 ht_status try_to_read(const Variables& variables) {
-  auto launcher = sized(ht_launcher{});
+  auto launcher = sized(ht_launcher_info{});
   return with(variables, [&] { return ht_launcher_read(&launcher); });
 }
 
-ht_launcher read(const Variables& variables) {
-  auto launcher = sized(ht_launcher{});
+ht_launcher_info read(const Variables& variables) {
+  auto launcher = sized(ht_launcher_info{});
   check(with(variables, [&] { return ht_launcher_read(&launcher); }));
   return launcher;
 }
 
-Shape place(const ht_launcher& it) { return {it.rank, it.size, it.local_rank, it.local_size}; }
+Shape place(const ht_launcher_info& it) { return {it.rank, it.size, it.local_rank, it.local_size}; }
 
 const Variables kTorchrun{
     {"RANK", "5"},          {"WORLD_SIZE", "8"},       {"LOCAL_RANK", "1"},
@@ -54,7 +54,7 @@ TEST(Launcher, NoneGivesOneRank) {
 }
 
 TEST(Launcher, TorchrunKeepsClearOfItsPort) {
-  const ht_launcher found = read(kTorchrun);
+  const ht_launcher_info found = read(kTorchrun);
   EXPECT_EQ(place(found), (Shape{5, 8, 1, 4}));
   EXPECT_STREQ(found.address, "a.b:30509");
   EXPECT_STREQ(found.name, "");
@@ -69,7 +69,7 @@ TEST(Launcher, OnOneHostOpensNoPort) {
        {kTorchrun | Variables{{"LOCAL_WORLD_SIZE", "8"}},
         kTorchrun | Variables{{"MASTER_ADDR", "localhost"}, {"LOCAL_WORLD_SIZE", ""}}, kOpenMpi,
         kSlurm | Variables{{"SLURM_STEP_NUM_NODES", "1"}}}) {
-    const ht_launcher found = read(one_host);
+    const ht_launcher_info found = read(one_host);
     EXPECT_STREQ(found.address, "");
     const Variables another_job{
         {"MASTER_PORT", "1"}, {"PMIX_NAMESPACE", "job2"}, {"SLURM_STEP_ID", "1"}};
@@ -97,11 +97,11 @@ TEST(Launcher, TheInnerOneCounts) {
 }
 
 TEST(Launcher, TakesAnAddressAndATokenAsScriptsLeaveThem) {
-  const ht_launcher found = read({{"RANK", " 1"},
-                                  {"WORLD_SIZE", "02\r"},
-                                  {"LOCAL_RANK", ""},
-                                  {"HALOTILE_ADDRESS", "node:5 "},
-                                  {"HALOTILE_TOKEN", "secret\n"}});
+  const ht_launcher_info found = read({{"RANK", " 1"},
+                                       {"WORLD_SIZE", "02\r"},
+                                       {"LOCAL_RANK", ""},
+                                       {"HALOTILE_ADDRESS", "node:5 "},
+                                       {"HALOTILE_TOKEN", "secret\n"}});
   EXPECT_EQ(place(found), (Shape{1, 2, 1, 1}));
   EXPECT_STREQ(found.address, "node:5");
   EXPECT_STREQ(found.token, "secret");

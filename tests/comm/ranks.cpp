@@ -89,7 +89,8 @@ GroupHandle join(ht_group_desc desc) {
   return own(group);
 }
 
-GroupHandle subset(const ht_group* parent, const std::vector<int32_t>& ranks, ht_subset_desc desc) {
+GroupHandle subset(const ht_group* parent, const std::vector<int32_t>& ranks,
+                   ht_group_subset_desc desc) {
   desc = sized(desc);
   desc.count = static_cast<int32_t>(ranks.size());
   desc.ranks = ranks.data();
@@ -99,7 +100,7 @@ GroupHandle subset(const ht_group* parent, const std::vector<int32_t>& ranks, ht
 }
 
 GroupHandle join_launched_job(ht_group_desc desc) {
-  auto launcher = sized(ht_launcher{});
+  auto launcher = sized(ht_launcher_info{});
   check(ht_launcher_read(&launcher));
   if (const char* device = std::getenv("HALOTILE_TEST_DEVICE");
       device != nullptr && std::string_view(device) == "cuda") {

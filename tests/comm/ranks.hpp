@@ -37,7 +37,7 @@ ht_status try_to_join(ht_group_desc desc);
 using GroupHandle = std::shared_ptr<ht_group>;
 GroupHandle join(ht_group_desc desc);
 GroupHandle subset(const ht_group* parent, const std::vector<int32_t>& ranks,
-                   ht_subset_desc desc = {});
+                   ht_group_subset_desc desc = {});
 
 // Joins the launcher's job. With HALOTILE_TEST_DEVICE=cuda, its GPU becomes the test device, and
 // with HALOTILE_TEST_GLOO set, it uses Gloo on one host too.
@@ -85,6 +85,16 @@ class Rank {
  public:
   const Stream stream;
 };
+
+inline ht_status send(ht_group* group, const ht_tensor* tensor, int32_t to, ht_stream* stream) {
+  const ht_message message{tensor, to, 0};
+  return ht_send_receive(group, &message, 1, stream);
+}
+inline ht_status receive(ht_group* group, const ht_tensor* tensor, int32_t from,
+                         ht_stream* stream) {
+  const ht_message message{tensor, from, 1};
+  return ht_send_receive(group, &message, 1, stream);
+}
 
 struct Job {
   int size;

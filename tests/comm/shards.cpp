@@ -15,7 +15,7 @@ Shards::Shards(const Rank& rank, Parameters parameters, ht_shards_desc desc)
   desc.parameters = parameters_.data();
   if (desc.states == 0) desc.states = 2;
   ht_shards* shards = nullptr;
-  check(ht_shards_create(&desc, rank, rank.stream, &shards));
+  check(ht_shards_create(rank, &desc, rank.stream, &shards));
   handle_.reset(shards, [](ht_shards* handle) { EXPECT_EQ(ht_shards_destroy(handle), HT_OK); });
 }
 

@@ -63,8 +63,8 @@ class Shards {
 using AgendaHandle = std::unique_ptr<ht_agenda, decltype(&ht_agenda_destroy)>;
 AgendaHandle make_agenda(const Rank& rank);
 
-inline constexpr ht_shard_strategy kStrategies[] = {HT_SHARD_ALL, HT_SHARD_GRADIENTS,
-                                                    HT_SHARD_NOTHING};
+inline constexpr ht_shard_strategy kStrategies[] = {HT_STRATEGY_ALL, HT_STRATEGY_GRADIENTS,
+                                                    HT_STRATEGY_NOTHING};
 
 // Units of one fp32 parameter each, long enough for each of 4 ranks to own some.
 inline constexpr int64_t kUnitElements = 4 * 4096;

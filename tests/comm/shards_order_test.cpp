@@ -97,7 +97,8 @@ TEST(ShardOrder, LentMemoryGoesBackAfterItsLastReader) {
           const Loan& own = *static_cast<Loan*>(context);
           check(ht_fill(1, Borrowed(own.memory.data(), HT_FLOAT32, kUnitElements), own.stream));
         }};
-    const Shards shards(rank, plain_units(1), {.strategy = HT_SHARD_GRADIENTS, .lender = &lender});
+    const Shards shards(rank, plain_units(1),
+                        {.strategy = HT_STRATEGY_GRADIENTS, .lender = &lender});
     const Stream reader = rank.another_stream();
     const Tensor seen = unit_sized();
     shards.copy_unit(0, seen, reader);

@@ -164,8 +164,7 @@ TEST(ShardForms, UnitsAreGatheredInTheirComputeDtypeAndCopiedInTheirOwn) {
         check(ht_shards_place(shards, index, &place));
         auto* start = static_cast<std::byte*>(memory.view().data);
         const size_t skipped = -reinterpret_cast<uintptr_t>(start) % 64;
-        check(
-            ht_shards_copy(shards, desc.unit, {start + skipped, (1 << 16) - skipped}, rank.stream));
+        check(ht_shards_copy(shards, desc.unit, start + skipped, (1 << 16) - skipped, rank.stream));
         const Borrowed copied(start + skipped + place.copy, desc.dtype, desc.elements);
         expected.emplace_back(copied.snapshot(rank.stream), values);
       }
@@ -295,7 +294,7 @@ ht_status try_to_create(const Parameters& parameters, ht_shards_desc desc = {}) 
   desc.parameters = parameters.data();
   if (desc.parameter_count == 0) desc.parameter_count = static_cast<int32_t>(parameters.size());
   ht_shards* shards = nullptr;
-  const ht_status status = ht_shards_create(&desc, rank, rank.stream, &shards);
+  const ht_status status = ht_shards_create(rank, &desc, rank.stream, &shards);
   EXPECT_EQ(shards != nullptr, status == HT_OK);
   check(ht_shards_destroy(shards));
   return status;

@@ -322,7 +322,7 @@ TEST(Halo, RefusesWhatDoesNotFitAndQueuesNothing) {
       EXPECT_TRUE(refused(halo(1, 1, {2, 3}), {"part is [1,3,2,2]", "a length of 2"}));
       EXPECT_TRUE(refused(halo(1, 1, {3, -3}), {"counts[1] is -3"}));
       EXPECT_TRUE(refused(halo(1, 2, {3, 3}), {"padded is [1,4,2,2]", "[1,5,2,2]"}));
-      EXPECT_TRUE(refused(kShardedConv.attempt({.x = part, .w = w, .y = wide}, rank, {3, 3}),
+      EXPECT_TRUE(refused(kShardedConv.attempt({.x = part, .weight = w, .y = wide}, rank, {3, 3}),
                           {"rank 0 computes 3 rows", "ht_sharded_conv2d_rows"}));
       const auto args = sized(ht_halo_args{.dim = 1, .after = 1, .part = part, .padded = wide});
       EXPECT_TRUE(refused(ht_halo_forward(&args, rank, Counts{3, 3}.data(), {}, rank.stream),
@@ -346,7 +346,7 @@ TEST(Mismatch, M1_SettingsOfAShardedOp) {
     const Tensor x(HT_FLOAT32, {1, 2, 2, 4}), w(HT_FLOAT32, {4, 1, 2, 4}),
         y(HT_FLOAT32, {1, 2, 2, 4});
     const auto desc = sized(ht_conv2d_desc{.pad_left = rank.index, .pad_right = 1 - rank.index});
-    return kShardedConv.attempt({.desc = &desc, .x = x, .w = w, .y = y}, rank, counts);
+    return kShardedConv.attempt({.desc = &desc, .x = x, .weight = w, .y = y}, rank, counts);
   });
   expect_mismatch([&](const Rank& rank) {
     const Tensor x(HT_FLOAT32, {1, 2, 2, 4}), stats(HT_FLOAT32, {1, 2, 2});

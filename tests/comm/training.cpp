@@ -175,7 +175,7 @@ Trained train(const Problem& problem, const Job& job, int microbatch, ht_shard_s
     Trainer trainer(problem, rank, microbatch, strategy);
     for (int step = 0; step < problem.steps; ++step)
       trainer.step(step, norms[rank.index].sliced(0, step, 1));
-    const bool stores = strategy != HT_SHARD_NOTHING || rank.index == rank.size - 1;
+    const bool stores = strategy != HT_STRATEGY_NOTHING || rank.index == rank.size - 1;
     for (int index = 0; stores && index < std::ssize(values); ++index) {
       trainer.shards().store(index, HT_SHARD_VALUE, values[index]);
       if (problem.parameters[index].frozen) continue;

@@ -27,7 +27,7 @@ struct Trained {
 
 // Also checks that all ranks report the same norms.
 Trained train(const Problem& problem, const Job& job, int microbatch = 1,
-              ht_shard_strategy strategy = HT_SHARD_ALL);
+              ht_shard_strategy strategy = HT_STRATEGY_ALL);
 
 Trained train_in_fp64(const Problem& problem);
 

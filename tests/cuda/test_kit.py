@@ -2,9 +2,9 @@
 
 import subprocess
 import sys
-import tarfile
 
 import pytest
+from manual import snippets, type_in
 from simulator import BUILD, GPUSIM, needs_programs
 from support import ROOT
 
@@ -13,12 +13,12 @@ pytestmark = [needs_programs, pytest.mark.full]
 
 def test_every_step_that_needs_no_hardware_passes(tmp_path):
     version = "{}.{}".format(*sys.version_info)
-    archive = tmp_path / "kit.tar.gz"
-    options = ["--build", BUILD, "--python", version, "--out", archive]
+    make, unpack, run = snippets("gpu.md", "sh")[1].splitlines()
+    assert make.startswith("make gpu-kit KIT_PYTHON=")
+    options = ["--build", BUILD, "--python", version, "--out", tmp_path / "halotile-gpu-kit.tar.gz"]
     subprocess.run([sys.executable, ROOT / "scripts/make_gpu_kit.py", *options], check=True)
-    with tarfile.open(archive) as kit:
-        kit.extractall(tmp_path)
-    script, report = tmp_path / "halotile-gpu-kit/run.py", tmp_path / "report.md"
+    type_in(unpack, tmp_path)
+    script, report = tmp_path / run.split()[1], tmp_path / "report.md"
     old_card = [GPUSIM, "--arch=sm_75", sys.executable, script, "--report", report]
     assert subprocess.run(old_card, check=False).returncode == 1
     assert "is too old" in report.read_text()

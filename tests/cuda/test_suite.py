@@ -185,7 +185,7 @@ def all_mutants(machine):
 
 def run_mutant(machine, backend, case, seed):
     """libhalotile.so loads the backend that lies beside it."""
-    beside = backend.with_name("libhalotile.so.0")
+    beside = backend.with_name("libhalotile.so.1")
     if not beside.exists():
         beside.symlink_to(BUILD / "lib" / beside.name)
     search = f"LD_LIBRARY_PATH={BUILD / 'lib' / 'gpusim'}:{backend.parent}"

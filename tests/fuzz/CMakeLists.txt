@@ -13,7 +13,8 @@ find_package(nlohmann_json REQUIRED)
 find_package(yaml-cpp REQUIRED)
 find_package(ZLIB REQUIRED)
 
-add_library(files STATIC ${root}/train/files/file.cpp ${root}/train/files/json.cpp)
+add_library(files STATIC
+  ${root}/train/files/encodings.cpp ${root}/train/files/file.cpp ${root}/train/files/json.cpp)
 target_link_libraries(files PUBLIC nlohmann_json::nlohmann_json yaml-cpp ZLIB::ZLIB)
 
 # Further arguments are the sources under test.

@@ -1,15 +1,14 @@
 """Runs CUDA programs under gpusim."""
 
 import json
-import os
 import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
+from support import BUILD
 
 HERE = Path(__file__).resolve().parent
-BUILD = HERE.parents[1] / os.environ.get("HALOTILE_BUILD", "build")
 GPUSIM = BUILD / "bin" / "gpusim"
 FAULT = 70
 PATIENCE = 600  # seconds; only a hang takes this long

@@ -2,10 +2,10 @@
 
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 from simulator import GPUSIM, HERE, PATIENCE, program
+from support import HAS_GPU
 
 SITUATIONS = program("examples/nccl")
 NAMES = re.findall(r'^    \{"(\w+)",', (HERE / "examples/nccl.cu").read_text(), re.MULTILINE)
@@ -15,5 +15,5 @@ pytestmark = pytest.mark.skipif(not SITUATIONS.exists(), reason="it needs CUDA 1
 
 @pytest.mark.parametrize("name", NAMES)
 def test_as_recorded(name):
-    under = [] if Path("/dev/nvidiactl").exists() or not GPUSIM.exists() else [GPUSIM]
+    under = [] if HAS_GPU or not GPUSIM.exists() else [GPUSIM]
     subprocess.run([*under, SITUATIONS, name], check=True, timeout=PATIENCE)

@@ -35,17 +35,17 @@ class HugeConv : public BackendTest {
     const Tensor x = noise({kSamples, kHeight, kWidth, kChannels});
     const Tensor y(HT_FLOAT16,
                    {kSamples, kHeight / desc.stride_h, kWidth / desc.stride_w, w_shape[0]});
-    kConvForward.run({.desc = &desc, .x = x, .w = w, .y = y}, stream);
+    kConvForward.run({.desc = &desc, .x = x, .weight = w, .y = y}, stream);
 
     const auto one_like = [](const Tensor& batch) {
       return Tensor(HT_FLOAT16, batch.sliced(0, 0, 1).shape());
     };
     const Tensor dx(HT_FLOAT16, x.shape());
-    kConvBackward.run({.desc = &desc, .x = x, .w = w, .dy = y, .dx = dx}, stream);
+    kConvBackward.run({.desc = &desc, .x = x, .weight = w, .dy = y, .dx = dx}, stream);
     for (const int64_t sample : {int64_t{0}, kSamples - 1}) {
       const Tensor x_alone = x.sliced(0, sample, 1), y_alone = one_like(y), dx_alone = one_like(x);
-      kConvForward.run({.desc = &desc, .x = x_alone, .w = w, .y = y_alone}, stream);
-      kConvBackward.run({.desc = &desc, .x = x_alone, .w = w, .dy = y_alone, .dx = dx_alone},
+      kConvForward.run({.desc = &desc, .x = x_alone, .weight = w, .y = y_alone}, stream);
+      kConvBackward.run({.desc = &desc, .x = x_alone, .weight = w, .dy = y_alone, .dx = dx_alone},
                         stream);
       expect_same_sample(y, sample, y_alone);
       expect_same_sample(dx, sample, dx_alone);
@@ -57,9 +57,9 @@ class HugeConv : public BackendTest {
       const Tensor dw(HT_FLOAT32, w_shape);
       kConvBackward.run({.desc = &desc,
                          .x = x.sliced(0, first, kSamples - first),
-                         .w = w,
+                         .weight = w,
                          .dy = y.sliced(0, first, kSamples - first),
-                         .dw = dw},
+                         .dweight = dw},
                         stream);
       return dw.read();
     };
@@ -91,8 +91,8 @@ TEST_P(HugeConv, C1VideoIndicesPast32Bits) {
     x.shape = shape.data();
     x.strides = nullptr;
     const Tensor y(HT_FLOAT16, {1, outputs, kHeight / 4, kWidth / 4, 8});
-    Op{ht_conv3d_forward_workspace, ht_conv3d_forward}.run({.desc = &desc, .x = &x, .w = w, .y = y},
-                                                           stream);
+    Op{ht_conv3d_forward_workspace, ht_conv3d_forward}.run(
+        {.desc = &desc, .x = &x, .weight = w, .y = y}, stream);
     return y.sliced(1, outputs - 1, 1).read();
   };
   const Array alone = convolve(23, 1);

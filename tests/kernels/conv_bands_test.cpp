@@ -115,7 +115,7 @@ TEST_P(ConvBands, RefuseAShortHaloAndRowsOutsideTheImage) {
   const Tensor x(band.x), w(band.w);
   const Tensor y = Tensor::like(band.dy);
   const auto attempt = [&](const Tensor& rows) {
-    return kConvForward.attempt({.desc = &band.desc, .x = rows, .w = w, .y = y}, stream);
+    return kConvForward.attempt({.desc = &band.desc, .x = rows, .weight = w, .y = y}, stream);
   };
   EXPECT_TRUE(refused(attempt(x.sliced(1, 0, 5)), {"5 rows from row 7", "needs 6 from row 7"}));
   band.desc.x_first_row = 8;

@@ -59,7 +59,7 @@ Results run_conv(const ConvInputs& in, const Stream& stream, Layouts layouts, ht
   const Tensor y = Tensor::like(in.dy, layouts.next());
   kConvForward.run({.desc = &in.desc,
                     .x = x,
-                    .w = w,
+                    .weight = w,
                     .bias = Tensor(in.bias, layouts.next()),
                     .sample_bias = Tensor(in.sample_bias, layouts.next()),
                     .residual = Tensor(in.residual, layouts.next()),
@@ -72,11 +72,11 @@ Results run_conv(const ConvInputs& in, const Stream& stream, Layouts layouts, ht
   const Tensor dsample_bias(sum_dtype, {in.x.shape[0], in.w.shape[0]}, layouts.next());
   kConvBackward.run({.desc = &in.desc,
                      .x = x,
-                     .w = w,
+                     .weight = w,
                      .dy = Tensor(in.dy, layouts.next()),
                      .dx_residual = Tensor(in.dx_residual, layouts.next()),
                      .dx = dx,
-                     .dw = dw,
+                     .dweight = dw,
                      .dbias = dbias,
                      .dsample_bias = dsample_bias},
                     stream);

@@ -84,8 +84,8 @@ TEST_P(HopperConv, WeightGradientRestartsItsSums) {
        {ConvCase{"parts", {1, 200, 200, 8}, {8, 2, 1}}, {"whole", {1, 136, 136, 72}, {8, 1, 2}}}) {
     const ConvInputs in = make_conv_inputs(c, HT_BFLOAT16);
     const Tensor dw(HT_FLOAT32, in.w.shape);
-    kConvBackward.run({.x = Tensor(in.x), .w = Tensor(in.w), .dy = Tensor(in.dy), .dw = dw},
-                      stream);
+    kConvBackward.run(
+        {.x = Tensor(in.x), .weight = Tensor(in.w), .dy = Tensor(in.dy), .dweight = dw}, stream);
     EXPECT_TRUE(is_close(dw.read(), reference_conv(in).at("dw"), 1e-4)) << c.name;
   }
 }

@@ -123,7 +123,8 @@ TEST_P(Conv, WeightGradientOfManyPixelsDoesNotDrift) {
   for (Array* array : {&in.x, &in.dy})
     *array = array->mapped([](double x) { return std::abs(x); }).rounded(HT_BFLOAT16);
   const Tensor dw(HT_FLOAT32, in.w.shape);
-  kConvBackward.run({.x = Tensor(in.x), .w = Tensor(in.w), .dy = Tensor(in.dy), .dw = dw}, stream);
+  kConvBackward.run({.x = Tensor(in.x), .weight = Tensor(in.w), .dy = Tensor(in.dy), .dweight = dw},
+                    stream);
   // Hopper's sums are eight times as long, since cutting one stalls its tensor cores.
   const double limit = backend().kernel != nullptr ? 1e-4 : tolerance(HT_FLOAT32);
   EXPECT_TRUE(is_close(dw.read(), reference_conv(in).at("dw"), limit));
@@ -190,7 +191,7 @@ TEST_P(Conv, MatchesFp64ForRandomLayersLayoutsAndOptions) {
 TEST_P(Conv, NoDescMeansUnitStridesOneGroupAndNoPadding) {
   const ConvInputs in = unfused(make_conv_inputs({"defaults", {2, 5, 6, 4}, {6, 3, 2}}));
   const Tensor y = Tensor::like(in.dy);
-  kConvForward.run({.x = Tensor(in.x), .w = Tensor(in.w), .y = y}, stream);
+  kConvForward.run({.x = Tensor(in.x), .weight = Tensor(in.w), .y = y}, stream);
   EXPECT_TRUE(is_close(y.read(), reference_conv(in).at("y")));
 }
 
@@ -229,19 +230,19 @@ TEST_P(Conv, ResidualsMayBeTheOutputsAndEachGradientIsOptional) {
       const Tensor dsample_bias = Tensor::like(in.sample_bias);
       kConvForward.run({.desc = &in.desc,
                         .x = x,
-                        .w = w,
+                        .weight = w,
                         .bias = Tensor(in.bias),
                         .sample_bias = Tensor(in.sample_bias),
                         .residual = y,
                         .y = y},
                        stream);
       for (ht_conv2d_backward_args args : {ht_conv2d_backward_args{.dx_residual = dx, .dx = dx},
-                                           {.dw = dw},
+                                           {.dweight = dw},
                                            {.dbias = dbias},
                                            {.dsample_bias = dsample_bias}}) {
         args.desc = &in.desc;
         args.x = x;
-        args.w = w;
+        args.weight = w;
         args.dy = dy;
         kConvBackward.run(args, stream);
       }
@@ -277,8 +278,9 @@ TEST_P(Conv, C2LayoutsThatSizeOneDimensionsMakeAmbiguous) {
         const Tensor y = Tensor::like(in.dy, x_layout);
         const Tensor dx = Tensor::like(in.x, x_layout);
         const Tensor dw = Tensor::like(in.w, w_layout);
-        kConvForward.run({.desc = &in.desc, .x = x, .w = w, .y = y}, stream);
-        kConvBackward.run({.desc = &in.desc, .x = x, .w = w, .dy = dy, .dx = dx, .dw = dw}, stream);
+        kConvForward.run({.desc = &in.desc, .x = x, .weight = w, .y = y}, stream);
+        kConvBackward.run(
+            {.desc = &in.desc, .x = x, .weight = w, .dy = dy, .dx = dx, .dweight = dw}, stream);
         EXPECT_TRUE(is_close(y.read(), expected.at("y"))) << c.name;
         EXPECT_TRUE(is_close(dx.read(), expected.at("dx"))) << c.name;
         EXPECT_TRUE(is_close(dw.read(), expected.at("dw"))) << c.name;
@@ -306,7 +308,7 @@ TEST_P(Conv, C4InputSmallerThanTheKernel) {
   const auto desc = sized<ht_conv2d_desc>({.groups = 3});
   EXPECT_TRUE(refused(kConvForward.attempt({.desc = &desc,
                                             .x = Tensor(HT_FLOAT32, {1, 2, 2, 3}),
-                                            .w = Tensor(HT_FLOAT32, {3, 3, 3, 1}),
+                                            .weight = Tensor(HT_FLOAT32, {3, 3, 3, 1}),
                                             .y = Tensor(HT_FLOAT32, {1, 1, 1, 3})},
                                            stream),
                       {"3x3", "2x2"}));
@@ -321,17 +323,20 @@ TEST_P(Conv, RefusesOperandsThatDoNotFit) {
   };
   const auto with_desc = [&](ht_conv2d_desc desc) {
     desc = sized(desc);
-    return forward({.desc = &desc, .x = x, .w = w, .y = y});
+    return forward({.desc = &desc, .x = x, .weight = w, .y = y});
   };
-  EXPECT_TRUE(refused(forward({.x = x.transposed(1, 3), .w = w, .y = y}),
-                      {"ht_conv2d_forward", "x is [2,4,7,5]", "w is [6,3,3,4]", "channels-first"}));
-  EXPECT_TRUE(refused(forward({.x = x, .w = Tensor(HT_BFLOAT16, w.shape()), .y = y}),
-                      {"w is bf16", "fp32"}));
-  EXPECT_TRUE(refused(forward({.x = x, .w = w, .bias = Tensor(HT_FLOAT32, {4}), .y = y}),
+  EXPECT_TRUE(
+      refused(forward({.x = x.transposed(1, 3), .weight = w, .y = y}),
+              {"ht_conv2d_forward", "x is [2,4,7,5]", "weight is [6,3,3,4]", "channels-first"}));
+  EXPECT_TRUE(refused(forward({.x = x, .weight = Tensor(HT_BFLOAT16, w.shape()), .y = y}),
+                      {"weight is bf16", "fp32"}));
+  EXPECT_TRUE(refused(forward({.x = x, .weight = w, .bias = Tensor(HT_FLOAT32, {4}), .y = y}),
                       {"bias is [4]", "[6]"}));
-  EXPECT_TRUE(refused(forward({.x = x, .w = w, .sample_bias = Tensor(HT_FLOAT32, {1, 6}), .y = y}),
-                      {"sample_bias is [1,6]", "[2,6]"}));
-  EXPECT_TRUE(refused(forward({.x = x, .w = w, .residual = x, .y = y}), {"residual is [2,5,7,4]"}));
+  EXPECT_TRUE(
+      refused(forward({.x = x, .weight = w, .sample_bias = Tensor(HT_FLOAT32, {1, 6}), .y = y}),
+              {"sample_bias is [1,6]", "[2,6]"}));
+  EXPECT_TRUE(
+      refused(forward({.x = x, .weight = w, .residual = x, .y = y}), {"residual is [2,5,7,4]"}));
   EXPECT_TRUE(refused(with_desc({.pad_top = 1}), {"y is [2,3,5,6]", "[2,4,5,6]"}));
   EXPECT_TRUE(refused(with_desc({.pad_left = -1}), {"pad_left is -1"}));
   EXPECT_TRUE(refused(with_desc({.stride_w = -2}), {"stride_w is -2"}));
@@ -340,12 +345,12 @@ TEST_P(Conv, RefusesOperandsThatDoNotFit) {
   EXPECT_TRUE(refused(with_desc({.y_first_row = 2}), {"y_first_row is 2", "whole_height is 0"}));
   EXPECT_TRUE(y.is_untouched());
 
-  EXPECT_TRUE(refused(kConvBackward.attempt({.x = x, .w = w, .dy = y, .dx = x}, stream),
+  EXPECT_TRUE(refused(kConvBackward.attempt({.x = x, .weight = w, .dy = y, .dx = x}, stream),
                       {"ht_conv2d_backward", "dx overlaps x"}));
-  EXPECT_TRUE(
-      refused(kConvBackward.attempt(
-                  {.x = x, .w = w, .dy = y, .dw = Tensor(HT_FLOAT32, {6, 4, 3, 3})}, stream),
-              {"dw is [6,4,3,3]", "[6,3,3,4]"}));
+  EXPECT_TRUE(refused(
+      kConvBackward.attempt(
+          {.x = x, .weight = w, .dy = y, .dweight = Tensor(HT_FLOAT32, {6, 4, 3, 3})}, stream),
+      {"dweight is [6,4,3,3]", "[6,3,3,4]"}));
   EXPECT_TRUE(x.is_untouched());
 }
 

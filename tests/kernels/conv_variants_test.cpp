@@ -67,9 +67,9 @@ TEST_P(ConvPrologue, RefusesUpsamplingForOtherLayers) {
   const auto desc = sized(ht_conv2d_desc{.upsample = 1});
   const Tensor x(HT_FLOAT32, {1, 2, 2, 4}), w(HT_FLOAT32, {4, 1, 1, 4}),
       y(HT_FLOAT32, {1, 4, 4, 4});
-  EXPECT_TRUE(failed_with(HT_UNSUPPORTED,
-                          kConvForward.attempt({.desc = &desc, .x = x, .w = w, .y = y}, stream),
-                          {"w is [4,1,1,4]", "3x3"}));
+  EXPECT_TRUE(failed_with(
+      HT_UNSUPPORTED, kConvForward.attempt({.desc = &desc, .x = x, .weight = w, .y = y}, stream),
+      {"weight is [4,1,1,4]", "3x3"}));
 }
 
 struct Video {
@@ -214,10 +214,10 @@ TEST_P(Conv3d, ALongVideoMatchesFp64) {
 TEST_P(Conv3d, RefusesOperandsThatDoNotFit) {
   const Tensor x(HT_FLOAT32, {1, 2, 4, 4, 3}), w(HT_FLOAT32, {5, 3, 1, 1, 3}),
       y(HT_FLOAT32, {1, 1, 4, 4, 5});
-  EXPECT_TRUE(refused(kForward3d.attempt({.x = x, .w = w, .y = y}, stream),
+  EXPECT_TRUE(refused(kForward3d.attempt({.x = x, .weight = w, .y = y}, stream),
                       {"spans 3 frames", "input's 2"}));
   const auto causal = sized(ht_conv3d_desc{.pad_front = 2});
-  EXPECT_TRUE(refused(kForward3d.attempt({.desc = &causal, .x = x, .w = w, .y = y}, stream),
+  EXPECT_TRUE(refused(kForward3d.attempt({.desc = &causal, .x = x, .weight = w, .y = y}, stream),
                       {"y is [1,1,4,4,5]", "[1,2,4,4,5]"}));
 }
 

@@ -49,8 +49,8 @@ TEST_P(Cudnn, TheResidualMayBeTheOutput) {
   in.desc.allow_vendor = 1;
   in.bias = in.sample_bias = {};
   const Tensor y(in.residual);
-  kConvForward.run({.desc = &in.desc, .x = Tensor(in.x), .w = Tensor(in.w), .residual = y, .y = y},
-                   stream);
+  kConvForward.run(
+      {.desc = &in.desc, .x = Tensor(in.x), .weight = Tensor(in.w), .residual = y, .y = y}, stream);
   EXPECT_TRUE(has_same_bits(y.read(), run_conv(in, stream).at("y")));
 }
 

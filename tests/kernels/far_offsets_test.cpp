@@ -80,17 +80,17 @@ void convolve(Arena& arena, const Stream& stream, int32_t kernel, int32_t groups
   const ht_tensor* x = arena.input(of_x);
   kConvForward.run({.desc = &desc,
                     .x = x,
-                    .w = w,
+                    .weight = w,
                     .sample_bias = arena.input({2, 32}),
                     .residual = arena.input(of_y),
                     .y = arena.output(of_y)},
                    stream);
   kConvBackward.run({.desc = &desc,
                      .x = x,
-                     .w = w,
+                     .weight = w,
                      .dy = arena.input(of_y),
                      .dx = arena.output(of_x),
-                     .dw = dw,
+                     .dweight = dw,
                      .dsample_bias = arena.output({2, 32})},
                     stream);
   stream.finish(

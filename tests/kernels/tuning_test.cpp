@@ -13,14 +13,14 @@ constexpr const char* kWideForward =
 
 std::string saved(const Stream& stream) {
   size_t bytes = 0;
-  check(ht_tuning_save(stream, nullptr, 0, &bytes));
+  check(ht_stream_save_tuning(stream, nullptr, 0, &bytes));
   std::string text(bytes, '?');
-  check(ht_tuning_save(stream, text.data(), bytes, &bytes));
+  check(ht_stream_save_tuning(stream, text.data(), bytes, &bytes));
   return text;
 }
 
 ht_status load(const Stream& stream, const std::string& text) {
-  return ht_tuning_load(stream, text.data(), text.size());
+  return ht_stream_load_tuning(stream, text.data(), text.size());
 }
 
 std::string replaced(const std::string& text, const char* pattern, const char* by) {

@@ -39,7 +39,7 @@ def create(number, rows, **fields):
     )
     check(
         library.ht_shards_create(
-            ctypes.byref(desc), job.handle(job.everyone), stream.handle, ctypes.byref(handle)
+            job.handle(job.everyone), ctypes.byref(desc), stream.handle, ctypes.byref(handle)
         )
     )
     return handle, list(range(rows[-1][2] + 1))

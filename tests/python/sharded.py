@@ -6,7 +6,7 @@ import hashlib
 import torch
 from forks import run_ranks
 from torch import nn
-from zoo import DEVICE
+from zoo import DEVICE, noise
 
 import halotile.torch as ht
 from halotile.examples import flat_output
@@ -19,10 +19,6 @@ def on_ranks(size, body, *arguments, late=False, **options):
     """If `late`, the shards' own stream holds its work back until something waits for it."""
     variables = {"HALOTILE_DEVICE": DEVICE} | ({"HALOTILE_SHUFFLE_SEED": 3} if late else {})
     return run_ranks(size, body, *arguments, variables=variables, **options)
-
-
-def noise(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
 
 
 def chain(width=101, layers=4):

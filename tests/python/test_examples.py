@@ -1,6 +1,5 @@
 """The scripts of examples/, on tiny pipelines, under the launchers that their users have."""
 
-import json
 import logging
 import os
 import runpy
@@ -11,13 +10,13 @@ import time
 import diffusers
 import numpy as np
 import pytest
-import tokenizers
 import torch
 import transformers
 from caches import write_photos
 from forks import free_port, run_ranks
 from manual import options_of_job, snippets
 from PIL import Image
+from pipelines import TEXT, save_pipeline, tokenizer
 from sharded import chain, digest, error, plain_loss, train, weights
 from support import PATIENCE, ROOT
 from zoo import build
@@ -26,24 +25,6 @@ import halotile.torch as ht
 
 pytestmark = pytest.mark.slow
 CAPTIONS = ["a red fox", "a fox", "red", "a red red fox", "fox fox"]
-TEXT = {"vocab_size": 8, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-
-
-def tokenizer():
-    words = {word: index for index, word in enumerate(["<pad>", "<unk>", "a", "red", "fox"])}
-    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<unk>"))
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=inner, pad_token="<pad>", model_max_length=6
-    )
-
-
-def save_pipeline(folder, **parts):
-    for name, part in parts.items():
-        part.save_pretrained(folder / name)
-    index = {n: [type(p).__module__.partition(".")[0], type(p).__name__] for n, p in parts.items()}
-    (folder / "model_index.json").write_text(json.dumps(index))
-    return folder
 
 
 def run_script(name, arguments):

@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-import os
 import re
 import subprocess
 import sys
@@ -10,28 +9,17 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support import ROOT
+from support import ROOT, python
 from zoo import CONFIGS, build
 
 import halotile
 from halotile import _abi, check
 
 
-def python(*arguments, path=ROOT / "bindings/python", **options):
-    settings = os.environ | {"PYTHONPATH": str(path)}
-    return subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        **{"env": settings} | options,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-
-
 def test_every_struct_is_laid_out_as_in_the_header(tmp_path):
     structs = {f"ht_{name}": struct for name, struct in _abi.STRUCTS.items()}
     structs |= {"ht_tensor": _abi.Tensor, "ht_step": _abi.Step, "ht_workspace": _abi.Workspace}
-    structs |= {"ht_split": _abi.Split, "ht_message": _abi.Message, "ht_config": _abi.Config}
+    structs |= {"ht_split": _abi.Split, "ht_message": _abi.Message, "ht_vae_config": _abi.Config}
     structs |= {"ht_allocator": _abi.Allocator, "ht_lender": _abi.Lender}
     structs |= {"ht_parameter_desc": _abi.ParameterDesc, "ht_adamw_tensors": _abi.AdamWTensors}
     lines = ["#include <halotile/halotile.h>"]
@@ -75,7 +63,7 @@ def test_a_desc_takes_keywords_and_a_stream_may_be_given():
         "conv2d_forward",
         late,
         x=x,
-        w=np.ones((1, 3, 3, 1), np.float32),
+        weight=np.ones((1, 3, 3, 1), np.float32),
         y=y,
         stride_h=2,
         stride_w=np.int64(2),

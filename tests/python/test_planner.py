@@ -12,13 +12,12 @@ import jobs
 import pytest
 import torch
 from forks import run_ranks
-from sharded import STRATEGIES, chain, noise
-from support import ROOT
-from test_package import python
-from zoo import CONFIGS, build, inputs_of
+from sharded import STRATEGIES, chain
+from support import ROOT, python
+from zoo import CONFIGS, build, inputs_of, noise
 
 import halotile.torch as ht
-from bench.sharding import status_bytes
+from bench.processes import status_bytes
 from halotile import plan as command
 from halotile.torch.sharding import specs
 

@@ -10,7 +10,6 @@ from sharded import (
     chain,
     error,
     matches_unsharded,
-    noise,
     on_ranks,
     plain_loss,
     same_bits_on_any_ranks,
@@ -19,7 +18,7 @@ from sharded import (
 )
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from zoo import DEVICE
+from zoo import DEVICE, noise
 
 import halotile
 import halotile.torch as ht

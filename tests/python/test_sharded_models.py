@@ -5,8 +5,8 @@ import copy
 import diffusers
 import pytest
 import torch
-from sharded import STRATEGIES, digest, error, loss_on, noise, on_ranks, train, weights
-from zoo import CONFIGS, DEVICE, build, inputs_of
+from sharded import STRATEGIES, digest, error, loss_on, on_ranks, train, weights
+from zoo import CONFIGS, DEVICE, build, inputs_of, noise
 
 import halotile.torch as ht
 from halotile.examples import flat_output

@@ -8,7 +8,6 @@ from sharded import (
     chain,
     digest,
     error,
-    noise,
     on_ranks,
     plain_loss,
     same_bits_on_any_ranks,
@@ -16,7 +15,7 @@ from sharded import (
     weights,
 )
 from torch import nn
-from zoo import DEVICE
+from zoo import DEVICE, noise
 
 import halotile.torch as ht
 

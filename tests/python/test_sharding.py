@@ -12,7 +12,6 @@ from sharded import (
     chain,
     digest,
     error,
-    noise,
     on_ranks,
     plain_loss,
     same_bits_on_any_ranks,
@@ -21,7 +20,7 @@ from sharded import (
     whole_bytes,
 )
 from torch import nn
-from zoo import DEVICE
+from zoo import DEVICE, noise
 
 import halotile.torch as ht
 

@@ -9,13 +9,12 @@ from sharded import (
     accumulate,
     chain,
     error,
-    noise,
     on_ranks,
     plain_loss,
     train,
 )
 from torch import nn
-from zoo import DEVICE
+from zoo import DEVICE, noise
 
 import halotile
 import halotile.torch as ht

@@ -2,10 +2,7 @@
 
 import contextlib
 import io
-import os
-import re
 import runpy
-import subprocess
 import sys
 
 import diffusers
@@ -16,10 +13,11 @@ import torch
 import transformers
 from caches import PROMPTS, precompute, read_store, save_vae, text_workspace, write_photos
 from forks import run_ranks
+from manual import snippets, type_in
 from PIL import Image
+from pipelines import TEXT, save_pipeline, tokenizer
 from safetensors.torch import load_file
-from support import BUILD, ROOT, halotile
-from test_examples import TEXT, save_pipeline, tokenizer
+from support import ROOT, halotile
 from zoo import relative_error
 
 pytestmark = pytest.mark.slow
@@ -139,12 +137,11 @@ def test_the_fid_example_gives_the_frechet_distance(tmp_path, capsys, monkeypatc
 @pytest.mark.full
 def test_the_manuals_commands_learn_real_photographs(tmp_path):
     """It downloads a VAE and a text encoder."""
-    manual = (ROOT / "docs/stable-diffusion.md").read_text()
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    variables = {"PATH": f"{BUILD / 'bin'}:{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
-    variables["PYTHONPATH"] = str(ROOT / "bindings/python")
-    script = re.search(r"```sh\n(.*?)```", manual, re.DOTALL)[1].partition("\n")[2]  # after pip
-    subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=os.environ | variables, check=True)
+    first, more = snippets("stable-diffusion.md", "sh")
+    (pipeline,) = snippets("stable-diffusion.md", "python")
+    type_in(first.partition("\n")[2], tmp_path)  # after pip, which test_wheel.py tries
+    type_in(f"python - <<'END'\n{pipeline}END\n{more}", tmp_path)
+    assert Image.open(tmp_path / "cat.png").size == (128, 128)
 
     halotile("data", tmp_path / "photos", "--size=128", "--dump", tmp_path / "real")
     options = ["--captions=8", "--guidance=2", "--sampler=dpm++"]

@@ -15,9 +15,9 @@ import torch
 from forks import run_ranks
 from manual import options_of_job
 from safetensors.torch import save_file
-from support import ROOT
-from vaes import TOLERANCE, apply, input_for, least_memory, noise, outcome, shallow
-from zoo import DEVICE, build, relative_error
+from support import ROOT, TORCHRUN
+from vaes import TOLERANCE, apply, input_for, least_memory, outcome, shallow
+from zoo import DEVICE, build, noise, relative_error
 
 import halotile
 import halotile.torch as ht
@@ -325,14 +325,12 @@ def test_the_example_decodes_a_video_over_ranks(tmp_path):
     (vae := build("wan_vae")).save_pretrained(tmp_path / "vae")
     save_file({"latents": torch.randn(1, vae.config.z_dim, 3, 7, 5)}, tmp_path / "clip.safetensors")
     for ranks in (1, 3):
-        launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
         options = options_of_job("wan-video", "wan_video.py", tmp_path / "vae")
         options += ["--memory=64MiB", f"--latents={tmp_path / 'clip.safetensors'}"]
         subprocess.run(
             [
-                *launcher,
-                "--standalone",
-                "--local-addr=127.0.0.1",
+                *TORCHRUN,
+                f"--nproc-per-node={ranks}",
                 ROOT / "examples/wan_video.py",
                 *options,
                 f"--out={tmp_path}/{ranks}.png",

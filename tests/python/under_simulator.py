@@ -23,8 +23,8 @@ def check_arrays():
         for shape in ((2, 5, 5, 3), (4, 3, 3, 3))
     )
     y = np.zeros((2, 3, 3, 4), np.float32)
-    on_gpu = {"x": DeviceArray(x), "w": DeviceArray(w), "y": DeviceArray(y)}
-    halotile.run("conv2d_forward", x=x, w=w, y=y)
+    on_gpu = {"x": DeviceArray(x), "weight": DeviceArray(w), "y": DeviceArray(y)}
+    halotile.run("conv2d_forward", x=x, weight=w, y=y)
     halotile.run("conv2d_forward", **on_gpu)
     np.testing.assert_allclose(on_gpu["y"].read(), y, atol=1e-5)
     assert on_gpu["x"].asked_for_stream == 1  # DLPack's name for the default stream

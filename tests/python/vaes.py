@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from zoo import DEVICE, build, relative_error
+from zoo import build, noise, relative_error
 
 import halotile
 import halotile.torch as ht
@@ -67,10 +67,6 @@ def outcome(vae, x, encode, input_gradient=True):
     y.backward(noise(*y.shape, seed=1).bfloat16().to(y))
     reached = {name: each.grad for name, each in vae.named_parameters() if each.grad is not None}
     return Outcome(y.detach(), x.grad if input_gradient else torch.zeros_like(x), reached)
-
-
-def noise(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
 
 
 def input_for(vae, encode, rows, columns, samples=1, frames=2):

@@ -27,6 +27,10 @@ def inputs_of(name, model, batch=2, side=None, seed=0):
     return example_inputs(model, batch, side or SIDES.get(name, 8), seed)
 
 
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
+
+
 def relative_error(ours, wanted):
     return float(
         (ours.detach().double() - wanted.detach()).norm() / wanted.detach().norm().clamp_min(1e-30)

@@ -11,10 +11,8 @@ from pathlib import Path
 import hosts
 import pytest
 from simulator import GPUSIM
-from support import BUILD, PATIENCE, has_ended
+from support import BUILD, HAS_GPU, PATIENCE, has_ended
 
-# With a real GPU, or when the kit is rehearsed, the ranks share the one that there is.
-HAS_GPU = "GPUSIM_ARCH" in os.environ or Path("/dev/nvidiactl").exists()
 # "gloo" and "nccl-hosts" have a host for each rank.
 TRANSPORTS = ["shm", "gloo", "nccl"]
 

@@ -28,7 +28,8 @@ struct Plan {
   int64_t at = -1, delay = 0;
 };
 
-ht_status all_reduce(const Rank& rank, const Tensor& tensor, ht_reduction reduction = HT_SUM) {
+ht_status all_reduce(const Rank& rank, const Tensor& tensor,
+                     ht_reduction reduction = HT_REDUCE_SUM) {
   return rank.outcome(ht_all_reduce(rank, tensor, reduction, rank.stream));
 }
 
@@ -42,7 +43,8 @@ ht_status disagree(const Rank& rank, const std::string& about, bool is_odd) {
   const bool gathers = about == "op" && is_odd;
   const ht_status queued =
       gathers ? ht_all_gather(rank, part, whole, nullptr, rank.stream)
-              : ht_all_reduce(rank, tensor, about == "reduction" && is_odd ? HT_MAX : HT_SUM,
+              : ht_all_reduce(rank, tensor,
+                              about == "reduction" && is_odd ? HT_REDUCE_MAX : HT_REDUCE_SUM,
                               rank.stream);
   const ht_status status = rank.outcome(queued);
   if (status == HT_OK) tell("wrong", "a mismatched call succeeded");

@@ -1,45 +1,26 @@
 """The control channel, as others on the network see it. Everything here stays on the loopback."""
 
-import os
 import random
 import socket
 import struct
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import jobs
 import pytest
 from harm import FOREVER, TEST_RANK, events
-
-PROTOCOL = 0x68616C6F74696C03
-HELLO, ADMITTED, CALL = 1, 2, 6
-TOKEN = "the job's own"
-
-
-def message(topic, *fields):
-    body = b"".join(
-        struct.pack("<Q", len(each)) + each if isinstance(each, bytes) else struct.pack("<Q", each)
-        for each in fields
-    )
-    return struct.pack("<Q", len(body) << 8 | topic) + body
-
-
-def hello(token=TOKEN, protocol=PROTOCOL, rank=1, size=2):
-    return message(HELLO, protocol, token.encode(), rank, size, b"host", b"")
-
-
-def listening(process):
-    """Its TCP listeners, as (address, port)."""
-    held = set()
-    for each in Path(f"/proc/{process.pid}/fd").iterdir():
-        with suppress(OSError):
-            held.add(os.readlink(each))
-    tables = [Path(f"/proc/{process.pid}/net/{name}") for name in ("tcp", "tcp6")]
-    rows = [
-        line.split() for each in tables if each.exists() for line in each.read_text().splitlines()
-    ]
-    places = [row[1].split(":") for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in held]
-    return [(".".join(map(str, bytes.fromhex(host)[::-1])), int(port, 16)) for host, port in places]
+from wire import (
+    ADMITTED,
+    CALL,
+    HELLO,
+    PROTOCOL,
+    TOKEN,
+    answer_to,
+    hello,
+    listening,
+    message,
+    open_door,
+)
 
 
 @pytest.fixture
@@ -55,21 +36,6 @@ def job(port):
         "shm", 2, {"HALOTILE_ADDRESS": f"127.0.0.1:{port}", "HALOTILE_TOKEN": TOKEN}
     ) as made:
         yield made
-
-
-def open_door(job, calls=5):
-    job.start(0, [TEST_RANK, 0, calls])
-    job.wait_until(lambda: listening(job.processes[0]))
-
-
-def answer_to(port, data):
-    with (
-        socket.create_connection(("127.0.0.1", port), timeout=30) as stray,
-        suppress(ConnectionError),
-    ):
-        stray.sendall(data)
-        return stray.makefile("rb").read()
-    return b""
 
 
 def test_it_listens_at_its_address_and_only_until_all_have_joined(job, port):

@@ -10,7 +10,7 @@ import jobs
 import pytest
 from harm import TEST_RANK, events
 from support import BUILD, PATIENCE
-from test_control import CALL, TOKEN, answer_to, hello, listening, message, open_door
+from wire import CALL, TOKEN, answer_to, hello, listening, message, open_door
 
 WELCOME, PARTY, TRADE, LEAVE, VOTE = 3, 5, 7, 10, 11
 UNREADABLE = "rank 1 could not read a control message"

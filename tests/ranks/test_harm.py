@@ -1,4 +1,4 @@
-"""Cases M1 and M2 on each transport, with rank 0 and another as the victim; and a soak."""
+"""Dead and frozen ranks on each transport, with rank 0 and another as the victim; and a soak."""
 
 import random
 

@@ -2,8 +2,8 @@
 
 import jobs
 import pytest
+from gpu_runs import workspace
 from support import PROGRAM, Workspace, write_pictures
-from test_cuda import workspace
 
 pytestmark = pytest.mark.slow
 

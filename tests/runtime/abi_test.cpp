@@ -2,7 +2,8 @@
 #include <cstdio>
 #include <vector>
 
-#include "tests/support/status.hpp"
+#include "tests/support/stream.hpp"
+#include "tests/support/tensor.hpp"
 
 extern "C" ht_status double_in_c99(float* values, int64_t count);
 
@@ -18,6 +19,23 @@ TEST(Abi, RunsAnOpFromC99) {
   std::vector<float> values{1, -2, 3.5};
   check(double_in_c99(values.data(), 3));
   EXPECT_EQ(values, (std::vector<float>{2, -4, 7}));
+}
+
+TEST(Abi, ACallbackThatThrowsGivesAStatus) {
+  const Stream stream;
+  check(ht_stream_watch(
+      stream, [](const ht_kernel_report*, void*) { throw 1; }, nullptr));
+  EXPECT_EQ(ht_fill(0, Tensor(HT_FLOAT32, {1}), stream), HT_INTERNAL);
+}
+
+TEST(Abi, ANewerCallerLearnsHowMuchWasFilled) {
+  struct {
+    ht_stream_desc known;
+    int64_t later;
+  } newer{{.struct_size = sizeof newer}, 7};
+  check(ht_stream_describe(Stream(), &newer.known));
+  EXPECT_EQ(newer.known.struct_size, sizeof newer.known);
+  EXPECT_EQ(newer.later, 7);
 }
 
 TEST(Abi, VersionHasThreeNumbers) {

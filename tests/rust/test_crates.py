@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from diffusers import AutoencoderKL
+from manual import snippets
 from PIL import Image
 from simulator import GPUSIM, needs_programs
 from support import BUILD, ROOT
@@ -124,11 +125,11 @@ def test_the_manuals_program_builds_against_an_installed_library(tmp_path):
     shutil.copytree(
         CRATES, tmp_path / "halotile/bindings/rust", ignore=shutil.ignore_patterns("target")
     )
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/rust.md").read_text(), re.DOTALL))
+    (program,), (dependency,) = snippets("rust.md", "rust"), snippets("rust.md", "toml")
     (project / "src").mkdir(parents=True)
-    (project / "src/main.rs").write_text(blocks["rust"])
+    (project / "src/main.rs").write_text(program)
     (project / "Cargo.toml").write_text(
-        f'[package]\nname = "mine"\nversion = "0.1.0"\nedition = "2021"\n{blocks["toml"]}'
+        f'[package]\nname = "mine"\nversion = "0.1.0"\nedition = "2021"\n{dependency}'
     )
     command = [
         "env",

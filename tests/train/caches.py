@@ -7,9 +7,9 @@ import diffusers
 import numpy as np
 import torch
 from PIL import Image
+from replays import perturbed
 from safetensors.torch import load_file, save_file
 from support import ROOT, Workspace, halotile
-from test_against_diffusers import perturbed
 
 CONFIGS = json.loads((ROOT / "tests/python/models.json").read_text())
 SD2 = CONFIGS["sd2_unet"]

@@ -5,6 +5,7 @@ import json
 import os
 import struct
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -24,6 +25,9 @@ MEASURED = [
     "rank_wait_seconds",
 ]
 PATIENCE = 120  # seconds; only a hang takes this long
+# The kit is rehearsed with the simulator in a GPU's place. /dev/dxg is WSL's.
+HAS_GPU = "GPUSIM_ARCH" in os.environ or any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
 TINY_MODEL = {
     "sample_size": 8,
@@ -70,6 +74,31 @@ def write_pictures(folder, count=23, shape=(8, 8), classes=3):
         for kind, array in arrays.items():
             (folder / f"{split}-{kind}-ubyte.gz").write_bytes(gzip.compress(idx_bytes(array)))
     return folder
+
+
+def output_of(*command, cwd=None, timeout=PATIENCE, **variables):
+    """Of a command that must succeed."""
+    done = subprocess.run(
+        [*map(str, command)],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        cwd=cwd,
+        env=os.environ | {name: str(value) for name, value in variables.items()},
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def python(*arguments, path=ROOT / "bindings/python", **options):
+    settings = os.environ | {"PYTHONPATH": str(path)}
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        **{"env": settings} | options,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
 
 
 def halotile(*arguments, status=0, env=None, timeout=PATIENCE, under=(), **options):

@@ -8,10 +8,10 @@ import torch
 import yaml
 from diffusers import DDIMScheduler, DDPMPipeline, DDPMScheduler, UNet2DModel
 from PIL import Image
+from replays import TOLERANCE, read_trace, relative_error, replay, save_random_pipeline
 from safetensors.torch import load_file, save_file
 from support import DEMO, TINY_MODEL, WEIGHTS, halotile, write_pictures
 
-TOLERANCE = 1e-4
 DEMO_MODEL = yaml.safe_load(DEMO.read_text())["model"]
 
 # Between them, these use every option of UNet2DModel that halotile implements.
@@ -47,43 +47,6 @@ MODELS = {
         "add_attention": False,
     },
 }
-
-
-def relative_error(ours, theirs, least_norm=0.0):
-    return float((ours - theirs).norm() / max(float(theirs.norm()), least_norm))
-
-
-def read_trace(work, step):
-    return load_file(work.out / "trace" / f"step-{step:06}.safetensors")
-
-
-def replay(unet, scheduler, trace):
-    """Returns the prediction and the loss, and leaves the gradients in the model."""
-    pixels, noise, timesteps = trace["pixels"], trace["noise"], trace["timesteps"].long()
-    labels = trace["labels"].long() if len(trace["labels"]) else None
-    noisy = scheduler.add_noise(pixels, noise, timesteps)
-    prediction = unet(noisy, timesteps, trace.get("text", labels)).sample
-    target = noise
-    if scheduler.config.prediction_type == "v_prediction":
-        target = scheduler.get_velocity(pixels, noise, timesteps)
-    loss = torch.nn.functional.mse_loss(prediction, target)
-    unet.zero_grad()
-    loss.backward()
-    return prediction.detach(), loss.item()
-
-
-def perturbed(model):
-    with torch.no_grad():
-        for parameter in model.parameters():  # norms start at exactly 1 and 0, which hides mistakes
-            parameter += 0.03 * torch.randn_like(parameter)
-    return model
-
-
-def save_random_pipeline(folder, model, **scheduler):
-    torch.manual_seed(0)
-    unet = perturbed(UNet2DModel(**model))
-    DDPMPipeline(unet, DDPMScheduler(**scheduler)).save_pretrained(folder)
-    return folder
 
 
 def use_model(work, model, source):

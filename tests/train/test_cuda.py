@@ -1,39 +1,18 @@
 """The program on a GPU: a real one if there is one, and otherwise the simulator's."""
 
-import os
 import re
 import shutil
 
 import pytest
 import torch
 from caches import precompute, read_store, text_workspace, write_photos
+from gpu_runs import ON_A_GPU, WIDE_MODEL, on_gpu, without_gpu, workspace
+from replays import HALVES, TOLERANCE, errors_against_fp64, read_trace, relative_error
 from safetensors.torch import load_file
-from simulator import GPUSIM, needs_programs
-from support import BUILD, TINY_MODEL, WEIGHTS, Workspace, halotile, write_pictures
-from test_against_diffusers import TOLERANCE, read_trace, relative_error
-from test_precision import HALVES, errors_against_fp64
+from simulator import GPUSIM
+from support import BUILD, HAS_GPU, TINY_MODEL, WEIGHTS, halotile, write_pictures
 
-HAS_GPU = "GPUSIM_ARCH" in os.environ or torch.cuda.is_available()  # the kit is rehearsed so
-pytestmark = [pytest.mark.slow, *([] if HAS_GPU else [needs_programs])]
-without_gpu = pytest.mark.skipif(HAS_GPU, reason="it needs a machine with no GPU")
-
-# A whole microbatch twice and a short one, so two graphs.
-SHORT = {"steps": 3, "batch": 5, "save_every": 1, "keep_checkpoints": 3, "eval_samples": 2}
-SHORT |= {"sample_rows": 1, "sample_steps": 1, "guidance": 1}
-
-# Wide enough for Hopper's kernels.
-WIDE_MODEL = {"block_out_channels": [48, 48], "attention_head_dim": 24}
-
-
-def on_gpu(*options, arch="sm_86"):
-    return () if HAS_GPU else (GPUSIM, "--arch", arch, *options)
-
-
-def workspace(folder, data, *options, **settings):
-    work = Workspace(folder, data)
-    work.configure(**SHORT | {"device": "cuda"} | settings)
-    work.under = on_gpu(*options)
-    return work
+pytestmark = ON_A_GPU
 
 
 def copy_of_the_build(folder):

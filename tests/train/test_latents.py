@@ -22,9 +22,9 @@ from caches import (
 )
 from diffusers import AutoencoderKL
 from PIL import Image
+from replays import TOLERANCE, read_trace, relative_error
 from safetensors.torch import load_file, save_file
 from support import PATIENCE, PROGRAM, TINY_MODEL, halotile, wait_until
-from test_against_diffusers import TOLERANCE, read_trace, relative_error
 
 VAE_WEIGHTS = "diffusion_pytorch_model.safetensors"
 

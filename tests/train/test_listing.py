@@ -3,8 +3,8 @@
 import json
 
 import pytest
+from pictures import column, encoded, fill, listed, noise, tar_of
 from support import TINY_MODEL, halotile
-from test_pictures import column, encoded, fill, listed, noise, tar_of
 
 PNGS = [encoded(noise(seed=seed)) for seed in range(8)]
 TWO = {"a.png": PNGS[0], "b.png": PNGS[1]}

@@ -8,8 +8,8 @@ import time
 
 import pytest
 from caches import write_photos
+from replays import read_trace
 from support import PATIENCE, ROOT, TINY_MODEL, ranks_of, wait_until
-from test_against_diffusers import read_trace
 
 
 def test_evaluation_at_intervals_changes_nothing_else(work, unbroken):

@@ -9,8 +9,8 @@ import struct
 import tarfile
 
 import pytest
+from pictures import encoded, fill, listed, noise, tar_of
 from support import BUILD, WEIGHTS, halotile
-from test_pictures import encoded, fill, listed, noise, tar_of
 
 
 @pytest.mark.parametrize(

@@ -1,37 +1,14 @@
 """Mixed precision, on the CPU; test_cuda.py has it on a GPU."""
 
 import pytest
-import torch
-from diffusers import DDPMPipeline
+from replays import (
+    HALVES,
+    errors_against_fp64,
+    relative_error,
+    save_random_pipeline,
+)
 from safetensors.torch import load_file
 from support import TINY_MODEL, WEIGHTS, Workspace
-from test_against_diffusers import read_trace, relative_error, replay, save_random_pipeline
-
-HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def errors_against_fp64(work, precision):
-    """Ours and PyTorch's with autocast, in the first step's prediction and whole gradient."""
-    start = save_random_pipeline(work.folder / "start", TINY_MODEL)
-    work.train(model=start, steps=1, precision=precision, trace=True, loss_scale=1024)
-    trace = read_trace(work, 1)
-    pipeline = DDPMPipeline.from_pretrained(start, low_cpu_mem_usage=False)
-    unet = pipeline.unet
-
-    def results(inputs):
-        prediction, _ = replay(unet, pipeline.scheduler, inputs)
-        return prediction, torch.cat([each.grad.flatten() for each in unet.parameters()])
-
-    with torch.autocast("cpu", HALVES[precision]):
-        theirs = results(trace)
-    unet.double()
-    exact = results({key: value.double() for key, value in trace.items()})
-    gradients = [trace[f"gradient.{key}"].flatten() for key, _ in unet.named_parameters()]
-    ours = trace["prediction"], torch.cat(gradients)
-    return [
-        (relative_error(our, wanted), relative_error(their, wanted))
-        for our, their, wanted in zip(ours, theirs, exact, strict=True)
-    ]
 
 
 @pytest.mark.parametrize("precision", HALVES)

@@ -26,9 +26,9 @@ from diffusers import (
 )
 from diffusers.training_utils import EMAModel
 from PIL import Image
+from replays import TOLERANCE, read_trace, relative_error, replay
 from safetensors.torch import load_file
 from support import WEIGHTS, halotile
-from test_against_diffusers import TOLERANCE, read_trace, relative_error, replay
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array:DeprecationWarning")  # of diffusers
 NOISE = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}

@@ -8,10 +8,11 @@ import sys
 
 import jobs
 import pytest
+from gpu_runs import ON_A_GPU, WIDE_MODEL, without_gpu, workspace
 from simulator import GPUSIM
-from support import BUILD, ROOT, TINY_MODEL, halotile
-from test_cuda import HAS_GPU, WIDE_MODEL, pytestmark, without_gpu, workspace  # noqa: F401
+from support import BUILD, HAS_GPU, ROOT, TINY_MODEL, halotile
 
+pytestmark = ON_A_GPU
 LOG = {"HALOTILE_LOG": "kernels"}
 ON_HOPPER = () if HAS_GPU else (GPUSIM, "--sms=4")
 LAYER = "bf16 channels=48 filters=56 taps_h=3 taps_w=3 stride_h=1 stride_w=1"

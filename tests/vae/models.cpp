@@ -9,35 +9,36 @@ namespace ht::test {
 namespace {
 
 ht_vae* create(Kind kind) {
-  static const ht_config kWidths[] = {{nullptr, "16"}, {nullptr, "16"}},
-                         kOnes[] = {{nullptr, "1"}, {nullptr, "1"}},
-                         kTypes[] = {{nullptr, "ResBlock"}, {nullptr, "EfficientViTBlock"}},
-                         kThree[] = {{nullptr, "3"}},
-                         kScales[] = {{nullptr, nullptr, kThree, 0}, {nullptr, nullptr, kThree, 1}},
-                         kFactors[] = {{nullptr, "1"}, {nullptr, "2"}},
-                         kTrue[] = {{nullptr, "true"}};
-  const std::vector<ht_config> keys[] = {{{"_class_name", "AutoencoderKL"},
-                                          {"block_out_channels", nullptr, kWidths, 2},
-                                          {"norm_num_groups", "4"}},
-                                         {{"_class_name", "AutoencoderDC"},
-                                          {"latent_channels", "4"},
-                                          {"attention_head_dim", "8"},
-                                          {"encoder_block_types", nullptr, kTypes, 2},
-                                          {"decoder_block_types", nullptr, kTypes, 2},
-                                          {"encoder_block_out_channels", nullptr, kWidths, 2},
-                                          {"decoder_block_out_channels", nullptr, kWidths, 2},
-                                          {"encoder_layers_per_block", nullptr, kOnes, 2},
-                                          {"decoder_layers_per_block", nullptr, kOnes, 2},
-                                          {"encoder_qkv_multiscales", nullptr, kScales, 2},
-                                          {"decoder_qkv_multiscales", nullptr, kScales, 2}},
-                                         {{"_class_name", "AutoencoderKLWan"},
-                                          {"base_dim", "8"},
-                                          {"z_dim", "4"},
-                                          {"num_res_blocks", "1"},
-                                          {"dim_mult", nullptr, kFactors, 2},
-                                          {"temperal_downsample", nullptr, kTrue, 1}}};
-  const std::vector<ht_config>& chosen = keys[static_cast<int>(kind)];
-  const ht_config config{.items = chosen.data(), .count = std::ssize(chosen)};
+  static const ht_vae_config kWidths[] = {{nullptr, "16"}, {nullptr, "16"}},
+                             kOnes[] = {{nullptr, "1"}, {nullptr, "1"}},
+                             kTypes[] = {{nullptr, "ResBlock"}, {nullptr, "EfficientViTBlock"}},
+                             kThree[] = {{nullptr, "3"}},
+                             kScales[] = {{nullptr, nullptr, kThree, 0},
+                                          {nullptr, nullptr, kThree, 1}},
+                             kFactors[] = {{nullptr, "1"}, {nullptr, "2"}},
+                             kTrue[] = {{nullptr, "true"}};
+  const std::vector<ht_vae_config> keys[] = {{{"_class_name", "AutoencoderKL"},
+                                              {"block_out_channels", nullptr, kWidths, 2},
+                                              {"norm_num_groups", "4"}},
+                                             {{"_class_name", "AutoencoderDC"},
+                                              {"latent_channels", "4"},
+                                              {"attention_head_dim", "8"},
+                                              {"encoder_block_types", nullptr, kTypes, 2},
+                                              {"decoder_block_types", nullptr, kTypes, 2},
+                                              {"encoder_block_out_channels", nullptr, kWidths, 2},
+                                              {"decoder_block_out_channels", nullptr, kWidths, 2},
+                                              {"encoder_layers_per_block", nullptr, kOnes, 2},
+                                              {"decoder_layers_per_block", nullptr, kOnes, 2},
+                                              {"encoder_qkv_multiscales", nullptr, kScales, 2},
+                                              {"decoder_qkv_multiscales", nullptr, kScales, 2}},
+                                             {{"_class_name", "AutoencoderKLWan"},
+                                              {"base_dim", "8"},
+                                              {"z_dim", "4"},
+                                              {"num_res_blocks", "1"},
+                                              {"dim_mult", nullptr, kFactors, 2},
+                                              {"temperal_downsample", nullptr, kTrue, 1}}};
+  const std::vector<ht_vae_config>& chosen = keys[static_cast<int>(kind)];
+  const ht_vae_config config{.items = chosen.data(), .count = std::ssize(chosen)};
   ht_vae* vae = nullptr;
   check(ht_vae_create(&config, &vae));
   return vae;

@@ -125,6 +125,14 @@ TEST_P(VaeOnAGpu, MatchesTheCpu) {
   }
 }
 
+TEST_P(VaeOnAGpu, RefusesAPlanFromBeforeATuning) {
+  Vae vae(Kind::kl, false, {});
+  const Vae::Plan plan = vae.plan({}, stream);
+  check(ht_stream_prefer(stream, nullptr, "sm80"));
+  const ht_vae_args args = vae.args(plan);
+  EXPECT_TRUE(refused(ht_vae_forward(plan.get(), &args, stream, nullptr), {"tuning", "new plan"}));
+}
+
 TEST_P(VaeOnAGpu, TakesAVideoThatStaysOnTheHost) {
   Vae vae(Kind::wan, false, {1, 2, 3, 2}, HT_BFLOAT16, true);
   const Vae::Plan plan = vae.plan({.band_rows = 2}, stream);

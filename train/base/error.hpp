@@ -18,6 +18,12 @@ class SharedError : public Error {
   using Error::Error;
 };
 
+// A file from a later release. Unlike damage, it must stop a command that would replace it.
+class NewerFormat : public Error {
+ public:
+  using Error::Error;
+};
+
 template <class... Parts>
 std::string concat(const Parts&... parts) {
   std::ostringstream text;

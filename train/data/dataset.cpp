@@ -146,9 +146,7 @@ void Dataset::add_labels(Labels wanted, const Dataset* training) {
   Labelling found = number_labels(samples_, wanted == Labels::required,
                                   training != nullptr ? &training->classes_ : nullptr);
   labels_ = std::move(found.labels), classes_ = std::move(found.classes);
-  Checksum checksum;
-  checksum.add(std::as_bytes(std::span(labels_)));
-  if (!labels_.empty()) fingerprint_ += concat(", and labels with ", checksum.crc32);
+  if (!labels_.empty()) fingerprint_ += concat(", and labels with ", crc32_of(labels_));
 }
 
 std::optional<Shape> Dataset::fixed_shape() const {
@@ -162,9 +160,7 @@ Size Dataset::size_of(int64_t index) const {
 Sample Dataset::sample(int64_t index) const {
   if (!idx_) return samples_[index];
   const std::vector<uint8_t> levels = picture(index).levels;
-  Checksum checksum;
-  checksum.add(std::as_bytes(std::span(levels)));
-  Sample sample{std::to_string(index), {source_, 0, 0}, {}, size_of(index), checksum.crc32};
+  Sample sample{std::to_string(index), {source_, 0, 0}, {}, size_of(index), crc32_of(levels)};
   if (!labels_.empty()) sample.description.label = std::to_string(labels_[index]);
   return sample;
 }

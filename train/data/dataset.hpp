@@ -2,9 +2,9 @@
 // are asked for.
 #pragma once
 
+#include "train/data/buckets.hpp"
 #include "train/data/idx_set.hpp"
 #include "train/data/latent_cache.hpp"
-#include "train/data/resize.hpp"
 #include "train/data/text_cache.hpp"
 
 namespace train {

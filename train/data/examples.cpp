@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "train/data/draw.hpp"
+#include "train/data/resize.hpp"
 
 namespace train {
 namespace {

@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "train/data/buckets.hpp"
 #include "train/data/order.hpp"
 #include "train/data/workers.hpp"
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "train/base/text.hpp"
 #include "train/data/idx.hpp"
 
 namespace train {
@@ -11,9 +12,8 @@ namespace {
 // One spelling for the forms in which these files circulate: unpacked or not, in either case, and
 // with a dot or a dash before "idx".
 std::string plain_name(const fs::path& path) {
-  std::string name = path.filename().string();
-  for (char& c : name)
-    c = c == '.' || c == '_' ? '-' : static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  std::string name = in_lower_case(path.filename());
+  for (char& c : name) c = c == '.' || c == '_' ? '-' : c;
   if (name.ends_with("-gz")) name.resize(name.size() - 3);
   for (const char* suffix : {"-ubyte", "-idx1", "-idx3", "-idx4", "-idx"})
     if (name.ends_with(suffix)) name.erase(name.rfind(suffix));

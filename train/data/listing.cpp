@@ -9,6 +9,7 @@
 #include <set>
 
 #include "train/base/error.hpp"
+#include "train/base/text.hpp"
 #include "train/data/tar.hpp"
 
 namespace train {
@@ -24,8 +25,6 @@ bool names_a_picture(const std::string& extension) {
                                               ".heic", ".avif", ".jxl"};
   return std::ranges::count(kExtensions, extension) > 0;
 }
-
-std::string extension_of(const fs::path& path) { return in_lower_case(path.extension()); }
 
 bool is_hidden(const fs::path& name) {
   return (name.string().starts_with('.') && name != ".." && name != ".") || name == "__MACOSX";

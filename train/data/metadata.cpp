@@ -6,6 +6,8 @@
 #include <sstream>
 
 #include "train/base/error.hpp"
+#include "train/base/text.hpp"
+#include "train/files/encodings.hpp"
 #include "train/files/json.hpp"
 
 namespace train {
@@ -17,13 +19,6 @@ using Fields = std::map<std::string, std::string>;
 constexpr const char* kFileColumns[] = {"file_name", "filename", "file", "image"};
 constexpr const char* kCaptionColumns[] = {"text", "caption", "prompt"};
 constexpr const char* kLabelColumns[] = {"label"};
-
-std::string trimmed(const std::string& text) {
-  constexpr const char* kSpace = " \t\n";
-  const size_t first = text.find_first_not_of(kSpace);
-  return first == std::string::npos ? ""
-                                    : text.substr(first, text.find_last_not_of(kSpace) + 1 - first);
-}
 
 std::string as_lines(std::string bytes) {
   const std::string text = decode_typed_text(std::move(bytes));
@@ -165,12 +160,6 @@ std::vector<MetadataRow> read_rows(CsvRecords& records, const std::vector<std::s
 }
 
 }  // namespace
-
-std::string in_lower_case(std::string text) {
-  for (char& letter : text)
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return text;
-}
 
 std::string read_caption(std::string bytes) { return trimmed(as_lines(std::move(bytes))); }
 

@@ -27,6 +27,4 @@ std::vector<MetadataRow> read_jsonl(std::string bytes);
 // With commas, semicolons or tabs, as its header has.
 std::vector<MetadataRow> read_csv(std::string bytes);
 
-std::string in_lower_case(std::string text);
-
 }  // namespace train

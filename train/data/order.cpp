@@ -3,6 +3,7 @@
 #include <map>
 #include <numeric>
 
+#include "train/base/shape.hpp"
 #include "train/data/draw.hpp"
 
 namespace train {
@@ -17,7 +18,7 @@ Order::Order(const Dataset& dataset, const Buckets& buckets, uint64_t seed, int6
     return;
   }
   for (auto& [size, members] : by_size) {
-    epoch_length_ += (std::ssize(members) + batch - 1) / batch * batch;
+    epoch_length_ += round_up(std::ssize(members), batch);
     by_bucket_.push_back(std::move(members));
   }
 }

@@ -1,6 +1,7 @@
 // Which picture each example of a run is. It follows from the seed and the example's number alone.
 #pragma once
 
+#include "train/data/buckets.hpp"
 #include "train/data/dataset.hpp"
 
 namespace train {

@@ -1,7 +1,6 @@
 #include "train/data/resize.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <numbers>
 
@@ -42,10 +41,6 @@ std::vector<Taps> taps_along(int64_t length, double start, double step, int64_t 
     for (float& weight : taps.weights) weight /= total;
   }
   return all;
-}
-
-double log_aspect(Size size) {
-  return std::log(static_cast<double>(size.width) / static_cast<double>(size.height));
 }
 
 }  // namespace
@@ -99,25 +94,6 @@ std::vector<float> as_planes(const std::vector<float>& pixels, int64_t channels)
   for (int64_t at = 0; at < std::ssize(pixels); ++at)
     planes[at % channels * plane + at / channels] = pixels[at];
   return planes;
-}
-
-Buckets Buckets::around(Size size, int64_t multiple) {
-  constexpr int64_t kLongest = 4;
-  const int64_t area = size.width * size.height;
-  const auto eighth = static_cast<uint64_t>(std::sqrt(area) / 8);
-  const int64_t step =
-      std::max<int64_t>(static_cast<int64_t>(std::bit_floor(eighth)) / multiple, 1) * multiple;
-  Buckets buckets(size);
-  for (int64_t side = step; side * side <= kLongest * area; side += step)
-    if (const int64_t other = area / side / step * step;
-        std::max(side, other) <= kLongest * std::min(side, other))
-      buckets.sizes_.insert(buckets.sizes_.end(), {{side, other}, {other, side}});
-  return buckets;
-}
-
-Size Buckets::nearest(Size picture) const {
-  return std::ranges::min(
-      sizes_, {}, [&](Size size) { return std::abs(log_aspect(size) - log_aspect(picture)); });
 }
 
 }  // namespace train

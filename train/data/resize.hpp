@@ -18,18 +18,4 @@ std::vector<float> fit_picture(const Picture& picture, Size size, int64_t channe
 // From [H,W,channels] to [channels,H,W].
 std::vector<float> as_planes(const std::vector<float>& pixels, int64_t channels);
 
-// The sizes of about one area that pictures are sorted into, by their shapes.
-class Buckets {
- public:
-  // Only this size.
-  explicit Buckets(Size size) : sizes_{size} {}
-  // Up to 4 times as long as they are wide, with sides that are multiples of `multiple`.
-  static Buckets around(Size size, int64_t multiple);
-
-  Size nearest(Size picture) const;
-
- private:
-  std::vector<Size> sizes_;
-};
-
 }  // namespace train

@@ -15,12 +15,6 @@ constexpr std::string_view kPrefix = "shard-", kSuffix = ".safetensors";
 constexpr size_t kStampDigits = 16;
 constexpr int kLongestLineMib = 16;
 
-// Unlike damage, this must stop the command, which would otherwise replace newer work.
-class NewerFormat : public Error {
- public:
-  using Error::Error;
-};
-
 void require_readable(const fs::path& path, int64_t version) {
   if (version > kVersion)
     fail<NewerFormat>(path, " has version ", version, ", but this halotile reads up to ", kVersion,

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "train/files/encodings.hpp"
+
 namespace train {
 namespace {
 

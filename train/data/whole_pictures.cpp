@@ -18,9 +18,7 @@ std::vector<std::string> check_each(std::vector<Sample>& samples) {
       try {
         const std::string bytes = samples[index].place.read(kMostPictureMib);
         samples[index].size = check_picture(bytes);
-        Checksum checksum;
-        checksum.add(std::as_bytes(std::span(bytes)));
-        samples[index].crc32 = checksum.crc32;
+        samples[index].crc32 = crc32_of(bytes);
       } catch (const Error& error) {
         all[index] = concat(samples[index].name(), " ", error.what());
       }

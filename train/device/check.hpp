@@ -12,11 +12,12 @@ inline std::string last_reason() {
   return message.substr(message.find(' ') + 1);
 }
 
+// A command that has ways to use less memory names them here.
+inline std::string memory_advice;
+
 // Throws the library's message.
 inline void check(ht_status status) {
-  if (status == HT_OUT_OF_MEMORY)
-    fail(last_reason(),
-         "; to use less, lower microbatch or set precision=bf16 or gradient_checkpointing=true");
+  if (status == HT_OUT_OF_MEMORY) fail(last_reason(), memory_advice);
   if (status != HT_OK) fail(ht_last_error());
 }
 

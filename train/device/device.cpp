@@ -22,7 +22,7 @@ Device::Device(const Placement& placement)
       uploads_(id(), Pool::Reuse::once_settled),
       pinned_({HT_DEVICE_CUDA_HOST, id().index}, Pool::Reuse::once_settled),
       stream_(make_stream()) {
-  const ht_launcher& launcher = placement.hardware.launcher;
+  const ht_launcher_info& launcher = placement.hardware.launcher;
   const std::string settings =
       concat(placement.settings, "kind of device=", kind_of_device(placement.hardware),
              is_gpu() ? "" : " (HALOTILE_CPU_ISA chooses)");
@@ -120,7 +120,7 @@ Tensor Device::mix(const Tensor& alpha, const Tensor& a, const Tensor& beta, con
 }
 
 void Device::sum_over_ranks(const Tensor& tensor) const {
-  wait_in(ht_all_reduce, group(), tensor.get(), HT_SUM);
+  wait_in(ht_all_reduce, group(), tensor.get(), HT_REDUCE_SUM);
 }
 
 bool Device::on_any_rank(bool is_true) {

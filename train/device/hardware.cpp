@@ -82,7 +82,7 @@ HardwareChoice on_gpus(Hardware hardware, int gpus, bool may_share, const std::s
 }  // namespace
 
 void TuningFile::load_into(ht_stream* stream) const {
-  if (!path.empty()) check(ht_tuning_load(stream, text.data(), text.size()));
+  if (!path.empty()) check(ht_stream_load_tuning(stream, text.data(), text.size()));
 }
 
 ht_stream_desc Hardware::stream_desc() const {
@@ -93,13 +93,20 @@ ht_stream_desc Hardware::stream_desc() const {
   return desc;
 }
 
-ht_launcher read_launcher(int ranks) {
-  auto launcher = sized(ht_launcher{});
+ht_launcher_info read_launcher(int ranks) {
+  auto launcher = sized(ht_launcher_info{});
   if (ht_launcher_read(&launcher) != HT_OK) fail(last_reason());
   if (launcher.size > 1 && ranks > 1 && ranks != launcher.size)
     fail("ranks is ", ranks, ", but the launcher has started ", launcher.size,
          "; set ranks to 1 or to that");
   return launcher;
+}
+
+HardwareChoice choose_hardware(const std::string& device, int ranks, int threads) {
+  const ht_launcher_info launcher = read_launcher(ranks);
+  return choose_hardware(device, {.ranks = launcher.size > 1 ? launcher.size : ranks,
+                                  .launcher = launcher,
+                                  .threads = threads});
 }
 
 std::string kind_of_device(const Hardware& hardware) {

@@ -23,8 +23,8 @@ struct Hardware {
   ht_device device = kHost;
   int gpus = 0;  // on this host
   int ranks = 1;
-  ht_launcher launcher{.size = 1};  // with more than one rank, it has started them all
-  int threads = 0;                  // for each rank; 0 shares out the processors
+  ht_launcher_info launcher{.size = 1};  // with more than one rank, it has started them all
+  int threads = 0;                       // for each rank; 0 shares out the processors
   ht_cpu_isa isa = HT_ISA_BEST;
   bool tf32 = false;
   bool vendor_gemm = true;
@@ -46,7 +46,10 @@ struct HardwareChoice {
 HardwareChoice choose_hardware(const std::string& device, const Hardware& wanted);
 
 // `ranks` is the config's, which must not contradict the launcher.
-ht_launcher read_launcher(int ranks);
+ht_launcher_info read_launcher(int ranks);
+
+// Both of those, for a command that sets nothing else.
+HardwareChoice choose_hardware(const std::string& device, int ranks, int threads);
 
 std::string describe_cpu(const Hardware& hardware);
 std::string describe_gpu(int index);

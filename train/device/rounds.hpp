@@ -22,7 +22,7 @@ inline std::vector<Round> deal_rounds(int64_t samples, int64_t microbatch, const
   std::vector<Round> rounds;
   for (int64_t first = 0; first < samples; first += microbatch * device.ranks()) {
     const int64_t own = std::min(first + microbatch * device.rank(), samples);
-    const int64_t waiting = (samples - first + microbatch - 1) / microbatch;
+    const int64_t waiting = divide_up(samples - first, microbatch);
     rounds.push_back({{own, std::min(microbatch, samples - own)},
                       static_cast<int>(std::min<int64_t>(waiting, device.ranks())),
                       first == 0});

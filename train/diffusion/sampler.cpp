@@ -146,7 +146,6 @@ Samples draw_samples(const UNet& unet, const Parameters& parameters, const Sched
                                      Purpose::sampling);
   const Tensor results = device.filled(shape, 0);
   // As many rounds as the microbatch allows, but with every rank equally busy in each.
-  const auto divide_up = [](int64_t a, int64_t b) { return (a + b - 1) / b; };
   const int64_t turns = divide_up(count, request.microbatch * device.ranks()) * device.ranks();
   const std::vector<Round> rounds = deal_rounds(count, divide_up(count, turns), device);
 

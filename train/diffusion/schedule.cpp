@@ -95,7 +95,7 @@ const char* ScheduleConfig::prediction_type() const {
 
 Json ScheduleConfig::to_json(const char* class_name) const {
   return {{"_class_name", class_name},
-          {"_diffusers_version", "0.35.0"},
+          {"_diffusers_version", kDiffusersVersion},
           {"beta_schedule", betas},
           {"beta_start", beta_start},
           {"beta_end", beta_end},

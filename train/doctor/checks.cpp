@@ -64,7 +64,7 @@ void convolution(Trial& trial, Layer layer) {
   trial.device.run(ht_conv2d_forward_workspace, ht_conv2d_forward,
                    {.desc = &desc,
                     .x = x.get(),
-                    .w = w.get(),
+                    .weight = w.get(),
                     .bias = trial.input({layer.outputs}).get(),
                     .sample_bias = trial.input({2, layer.outputs}).get(),
                     .residual = trial.input(of_y).get(),
@@ -72,10 +72,10 @@ void convolution(Trial& trial, Layer layer) {
   trial.device.run(ht_conv2d_backward_workspace, ht_conv2d_backward,
                    {.desc = &desc,
                     .x = x.get(),
-                    .w = w.get(),
+                    .weight = w.get(),
                     .dy = trial.input(of_y).get(),
                     .dx = trial.output(of_x).get(),
-                    .dw = trial.output(of_w, HT_FLOAT32).get(),
+                    .dweight = trial.output(of_w, HT_FLOAT32).get(),
                     .dbias = trial.output({layer.outputs}, HT_FLOAT32).get()});
 }
 
@@ -85,15 +85,16 @@ void causal_convolution(Trial& trial) {
   const auto desc = sized(ht_conv3d_desc{.pad_front = 2, .frame = &frame});
   const Shape video{1, 3, 5, 7, 72}, of_w{72, 3, 3, 3, 72};
   const Tensor x = trial.input(video), w = trial.input(of_w);
-  trial.device.run(ht_conv3d_forward_workspace, ht_conv3d_forward,
-                   {.desc = &desc, .x = x.get(), .w = w.get(), .y = trial.output(video).get()});
+  trial.device.run(
+      ht_conv3d_forward_workspace, ht_conv3d_forward,
+      {.desc = &desc, .x = x.get(), .weight = w.get(), .y = trial.output(video).get()});
   trial.device.run(ht_conv3d_backward_workspace, ht_conv3d_backward,
                    {.desc = &desc,
                     .x = x.get(),
-                    .w = w.get(),
+                    .weight = w.get(),
                     .dy = trial.input(video).get(),
                     .dx = trial.output(video).get(),
-                    .dw = trial.output(of_w).get()});
+                    .dweight = trial.output(of_w).get()});
 }
 
 void linear_attention(Trial& trial) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstdio>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -19,13 +20,14 @@ struct FileCloser {
 };
 using File = std::unique_ptr<std::FILE, FileCloser>;
 File open_file(const fs::path& path, const char* mode);
+// Open to read and write. It goes when it is closed, even if the program is killed.
+File open_nameless_file(const fs::path& folder);
 
-// For configs and manifests: at most `most_mib`, in UTF-8, or UTF-16 with a byte order mark.
-// Returns UTF-8 with no mark, in which every line ends in a line feed.
-std::string read_text(const fs::path& path, int most_mib = 1);
+// In lower case, with its dot.
+std::string extension_of(const fs::path& path);
 
-// As UTF-8 with no mark. A line that has none and is not valid UTF-8 is taken for Windows-1252.
-std::string decode_typed_text(std::string bytes);
+void read_in_pieces(const fs::path& path,
+                    const std::function<void(std::span<const std::byte>)>& consume);
 
 // An empty file in a folder whose contents halotile may replace.
 constexpr const char* kOwnFolderMark = ".halotile";
@@ -37,6 +39,13 @@ struct Checksum {
   bool operator==(const Checksum&) const = default;
 };
 Checksum checksum_of(const fs::path& path);
+
+template <class Array>
+uint32_t crc32_of(const Array& array) {
+  Checksum checksum;
+  checksum.add(std::as_bytes(std::span(array)));
+  return checksum.crc32;
+}
 
 // Writes beside the target, and takes its place only on commit, once the bytes are on the disk.
 class AtomicFile {

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "train/base/error.hpp"
+#include "train/files/encodings.hpp"
 
 namespace train {
 namespace {

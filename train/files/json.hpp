@@ -24,4 +24,7 @@ Json read_json(const fs::path& path);
 void write_json(const fs::path& path, const Json& value);
 std::string json_line(const Json& value);
 
+// What a config that we write says of its reader.
+constexpr const char* kDiffusersVersion = "0.35.0";
+
 }  // namespace train

@@ -15,7 +15,7 @@ void write_picture_grid(const fs::path& path, const std::vector<float>& pixels, 
   const int64_t zoom = (kSmallestSide - 1) / std::max(height, width) + 1;
   const int64_t cell_height = height * zoom + kGap;
   const int64_t cell_width = width * zoom + kGap;
-  const int64_t grid_height = (shape[0] + columns - 1) / columns * cell_height + kGap;
+  const int64_t grid_height = divide_up(shape[0], columns) * cell_height + kGap;
   const int64_t grid_width = columns * cell_width + kGap;
 
   std::vector<float> grid(grid_height * grid_width * channels, kGapShade);

@@ -8,20 +8,11 @@
 #include <optional>
 
 #include "train/base/error.hpp"
+#include "train/base/text.hpp"
+#include "train/files/encodings.hpp"
 
 namespace train {
 namespace {
-
-std::string lower_case(std::string text) {
-  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return text;
-}
-
-std::string trimmed(const std::string& text) {
-  const size_t first = text.find_first_not_of(" \t");
-  return first == std::string::npos ? ""
-                                    : text.substr(first, text.find_last_not_of(" \t") - first + 1);
-}
 
 // Takes 1_000, +5 and 1e-4, as people type them.
 template <class Number>
@@ -36,7 +27,7 @@ std::optional<Number> parse_number(std::string text) {
 }
 
 std::optional<bool> parse_flag(const std::string& text) {
-  const std::string word = lower_case(text);
+  const std::string word = in_lower_case(text);
   if (word == "true" || word == "yes" || word == "on" || word == "1") return true;
   if (word == "false" || word == "no" || word == "off" || word == "0") return false;
   return std::nullopt;
@@ -159,7 +150,7 @@ int64_t Settings::to_integer(const std::string& key, const Json& value, int64_t 
 std::string Settings::to_choice(const std::string& key, const Json& value,
                                 const Names& choices) const {
   for (const std::string& choice : choices)
-    if (lower_case(trimmed(scalar(key, value))) == lower_case(choice)) return choice;
+    if (in_lower_case(trimmed(scalar(key, value))) == in_lower_case(choice)) return choice;
   const std::string others = join(Names(choices.begin(), choices.end() - 1));
   refuse(key, concat("must be ", others, others.empty() ? "" : " or ", choices.back()));
 }
@@ -290,7 +281,7 @@ void Settings::refuse_unknown_keys() const {
         fail(origin(key), ": there is no key '", shown, "'; did you mean '", name, ".", shown,
              "'?");
     const auto distance = [&](const std::string& known) {
-      return unlikeness(lower_case(shown), known);
+      return unlikeness(in_lower_case(shown), known);
     };
     fail(origin(key), ": there is no key '", prefix_, shown, "'; did you mean '", prefix_,
          *std::ranges::min_element(known_, {}, distance), "'?");

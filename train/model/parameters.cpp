@@ -39,7 +39,7 @@ Parameters::Parameters(Device& device, const ParameterList& list, Use use, ht_dt
     descs_.push_back({element_count(list[id].shape), dtype_of(id, HT_SHARD_VALUE), list[id].unit,
                       use == Use::sampling ? 1 : 0});
   const ht_shards_desc desc = describe(strategy);
-  if (!device.is_dry()) check(ht_shards_create(&desc, device.group(), device.stream(), &shards_));
+  if (!device.is_dry()) check(ht_shards_create(device.group(), &desc, device.stream(), &shards_));
 }
 
 ht_shards_desc Parameters::describe(ht_shard_strategy strategy) const {

@@ -18,7 +18,7 @@ class Parameters {
 
   // `dtype` is that of matrices, filters and activations. Biases and norms' weights stay in fp32.
   Parameters(Device& device, const ParameterList& list, Use use, ht_dtype dtype = HT_FLOAT32,
-             ht_shard_strategy strategy = HT_SHARD_ALL);
+             ht_shard_strategy strategy = HT_STRATEGY_ALL);
   ~Parameters();
   Parameters(const Parameters&) = delete;
   Parameters& operator=(const Parameters&) = delete;

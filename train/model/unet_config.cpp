@@ -190,7 +190,7 @@ const char* UNetConfig::class_name() const { return (takes_text() ? kWithText : 
 Json UNetConfig::to_json() const {
   const Family& family = takes_text() ? kWithText : kPlain;
   Json json{{"_class_name", family.name},
-            {"_diffusers_version", "0.35.0"},
+            {"_diffusers_version", kDiffusersVersion},
             {"sample_size", height == width ? Json(height) : Json{height, width}},
             {"in_channels", channels},
             {"out_channels", channels},

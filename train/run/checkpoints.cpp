@@ -21,12 +21,6 @@ StoredArrays moments() {
   return {{kFirstMoment, "first_moment."}, {kSecondMoment, "second_moment."}};
 }
 
-// Unlike damage, this must stop the run: going back would set newer work aside.
-class NewerFormat : public Error {
- public:
-  using Error::Error;
-};
-
 Json to_json(Checksum checksum) { return {{"bytes", checksum.bytes}, {"crc32", checksum.crc32}}; }
 
 // With the keys sorted, so that a tool which rewrites the file does not spoil it.
@@ -34,9 +28,7 @@ uint32_t crc_of_contents(const Json& manifest) {
   nlohmann::json contents = manifest;
   contents.erase("crc32");
   const std::string text = contents.dump();
-  Checksum checksum;
-  checksum.add(std::as_bytes(std::span(text)));
-  return checksum.crc32;
+  return crc32_of(text);
 }
 
 void verify_file(const fs::path& path, const Json& expected) {

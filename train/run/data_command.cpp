@@ -3,6 +3,7 @@
 #include <set>
 
 #include "train/base/console.hpp"
+#include "train/data/buckets.hpp"
 #include "train/data/dataset.hpp"
 #include "train/data/resize.hpp"
 #include "train/files/json.hpp"

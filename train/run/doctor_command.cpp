@@ -95,8 +95,9 @@ bool list_gpu(int index) {
   print("\n", describe_gpu(index), "\n  compute capability ", info.compute_capability / 10, ".",
         info.compute_capability % 10, ", ", info.multiprocessors,
         " multiprocessors\n  driver for CUDA ", cuda_version(info.driver_version), ", runtime ",
-        cuda_version(info.runtime_version), ", cuBLASLt ", library_version(info.cublaslt_version),
-        ", cuDNN ", library_version(info.cudnn_version));
+        cuda_version(info.runtime_version), ", built with ", cuda_version(info.compiler_version),
+        ", cuBLASLt ", library_version(info.cublaslt_version), ", cuDNN ",
+        library_version(info.cudnn_version));
   const ht_device device{HT_DEVICE_CUDA, index};
   void* data = nullptr;
   if (ht_allocate(device, 1, &data) == HT_UNSUPPORTED) {

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "train/base/console.hpp"
+#include "train/data/buckets.hpp"
 #include "train/files/picture_grid.hpp"
 #include "train/model/parameter_files.hpp"
 #include "train/run/disk_space.hpp"
@@ -221,10 +222,8 @@ std::string Job::settings() const {
       "\nsharding=", kShardingNames[config.sharding], "\n");
   constexpr size_t kLongest = 40;
   for (const auto& [key, value] : recipe) {
-    Checksum checksum;
-    checksum.add(std::as_bytes(std::span(value)));
-    lines +=
-        concat(key, "=", value.size() <= kLongest ? value : concat("crc32 ", checksum.crc32), "\n");
+    lines += concat(key, "=", value.size() <= kLongest ? value : concat("crc32 ", crc32_of(value)),
+                    "\n");
   }
   return lines;
 }

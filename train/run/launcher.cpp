@@ -102,7 +102,7 @@ class Supervisor {
       if (signal != 0)
         say("error: rank ", first_rank_ + rank, " was ended by signal ", signal, " (",
             strsignal(signal), ")",
-            signal == SIGKILL ? "; if memory ran out, lower microbatch" : "");
+            signal == SIGKILL ? "; perhaps memory ran out" + memory_advice : "");
       if (!since_failure_) since_failure_.emplace();
     }
   }

@@ -39,7 +39,7 @@ Json class_of_part(const fs::path& cache, const char* library, const fs::path& c
 Json pipeline_index(const ModelFolder& model) {
   const bool takes_text = model.unet.takes_text();
   Json index{{"_class_name", takes_text ? "StableDiffusionPipeline" : "DDPMPipeline"},
-             {"_diffusers_version", "0.35.0"},
+             {"_diffusers_version", kDiffusersVersion},
              {"scheduler", Json::array({"diffusers", model.schedule_json().at("_class_name")})},
              {"unet", Json::array({"diffusers", model.unet.class_name()})}};
   if (!takes_text) return index;

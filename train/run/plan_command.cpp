@@ -39,7 +39,7 @@ Cards cards_for(const PlanOptions& options, const TrainConfig& config) {
     return {count, sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / count, false};
   auto info = sized(ht_gpu_info{});
   check(ht_gpu_describe(0, &info));
-  return {count, static_cast<int64_t>(info.memory_bytes), true};
+  return {count, info.memory_bytes, true};
 }
 
 // It walks through a microbatch on a dry device, whose pool counts what the real one would take.
@@ -57,13 +57,14 @@ std::vector<Row> rows_at(int64_t microbatch, const UNet& unet, const TrainConfig
   });
 
   const int64_t each_round = microbatch * cards.count;
-  const int64_t rounds = (config.batch + each_round - 1) / each_round;
+  const int64_t rounds = divide_up(config.batch, each_round);
   std::vector<Row> rows;
-  for (const ht_shard_strategy strategy : {HT_SHARD_GRADIENTS, HT_SHARD_NOTHING, HT_SHARD_ALL}) {
+  for (const ht_shard_strategy strategy :
+       {HT_STRATEGY_GRADIENTS, HT_STRATEGY_NOTHING, HT_STRATEGY_ALL}) {
     const ht_shards_needs needs = parameters.measure(strategy, cards.count);
-    const int64_t fetched = strategy == HT_SHARD_ALL       ? 2 * rounds * needs.gathered
-                            : strategy == HT_SHARD_NOTHING ? needs.reduced
-                                                           : needs.gathered;
+    const int64_t fetched = strategy == HT_STRATEGY_ALL       ? 2 * rounds * needs.gathered
+                            : strategy == HT_STRATEGY_NOTHING ? needs.reduced
+                                                              : needs.gathered;
     rows.push_back({strategy, microbatch, needs.values, needs.gradients, needs.states,
                     needs.whole_values + needs.whole_gradients + needs.scratch,
                     static_cast<int64_t>(device.scratch_bytes()), cards.are_gpus ? kGpuReserve : 0,

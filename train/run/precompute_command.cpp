@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "train/base/console.hpp"
+#include "train/data/buckets.hpp"
 #include "train/files/png.hpp"
 #include "train/run/commands.hpp"
 #include "train/run/launcher.hpp"
@@ -191,13 +192,10 @@ class Work {
 }  // namespace
 
 int precompute_command(const PrecomputeOptions& options) {
-  const ht_launcher launcher = read_launcher(options.ranks);
   const auto [hardware, description] =
-      choose_hardware(options.device, {.ranks = std::max(options.ranks, launcher.size),
-                                       .launcher = launcher,
-                                       .threads = options.threads});
-  Work work(options, launcher.rank == 0);
-  if (launcher.rank == 0)
+      choose_hardware(options.device, options.ranks, options.threads);
+  Work work(options, hardware.launcher.rank == 0);
+  if (hardware.launcher.rank == 0)
     say("encoding ", work.summary(), " in ", options.dtype, " with ", description);
   return run_on_ranks(
       hardware, [&](Device& device) { return work.run(device); }, work.settings());

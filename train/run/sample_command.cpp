@@ -82,11 +82,11 @@ class Output {
   Output(const std::string& path, const SampleRequest& request, int64_t channels)
       : path_(path),
         request_(request),
-        kind_(path.ends_with('/')                                          ? Kind::pictures
-              : path_.extension() == ".png" || path_.extension() == ".PNG" ? Kind::grid
-                                                                           : Kind::tensors) {
+        kind_(path.ends_with('/')             ? Kind::pictures
+              : extension_of(path_) == ".png" ? Kind::grid
+                                              : Kind::tensors) {
     constexpr int64_t kMostInAFile = 4096;
-    if (kind_ == Kind::tensors && path_.extension() != ".safetensors")
+    if (kind_ == Kind::tensors && extension_of(path_) != ".safetensors")
       fail("--out is ", path_, ", but must end in .png or .safetensors, or in / for a folder");
     if (kind_ != Kind::tensors && !fits_png(channels))
       fail("the model makes ", channels,
@@ -162,12 +162,9 @@ int sample_command(const SampleOptions& options) {
   const Output output(options.out, request,
                       vae ? vae->info().output_channels : model.unet.channels);
 
-  const ht_launcher launcher = read_launcher(options.ranks);
   const auto [hardware, description] =
-      choose_hardware(options.device, {.ranks = std::max(options.ranks, launcher.size),
-                                       .launcher = launcher,
-                                       .threads = options.threads});
-  say("sampling with ", description);
+      choose_hardware(options.device, options.ranks, options.threads);
+  if (hardware.launcher.rank == 0) say("sampling with ", description);
   return run_on_ranks(hardware, [&](Device& device) {
     stop_at_once_from_now();
     Parameters parameters(device, unet.parameter_list(), Parameters::Use::sampling);

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "train/data/resize.hpp"
+
 namespace train {
 namespace {
 

@@ -112,7 +112,7 @@ Costs Stepper::share_costs() {
                            static_cast<float>(rank_wait_.take_seconds())};
   if (device_.ranks() > 1) {
     const Tensor most = device_.upload(costs, {std::ssize(costs)});
-    device_.call(ht_all_reduce, device_.group(), most.get(), HT_MAX);
+    device_.call(ht_all_reduce, device_.group(), most.get(), HT_REDUCE_MAX);
     costs = device_.download(most);
   }
   return {costs[0], costs[1], costs[2]};

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <utility>
 
+#include "train/files/encodings.hpp"
 #include "train/model/parameter_files.hpp"
 #include "train/run/commands.hpp"
 #include "train/run/evaluator.hpp"
@@ -193,7 +194,7 @@ void introduce(const Job& job, const HardwareChoice& choice) {
     say("warning: ", repeats, " of an epoch's ", epoch,
         " examples are repeats that fill the buckets' last batches, so rare shapes weigh too much; "
         "take a smaller batch, or fewer buckets");
-  const int64_t microbatches = (config.batch + config.microbatch - 1) / config.microbatch;
+  const int64_t microbatches = divide_up(config.batch, config.microbatch);
   if (microbatches < ranks)
     say("only ", microbatches, " of the ", ranks,
         " ranks will compute; a smaller microbatch "
@@ -210,9 +211,11 @@ void introduce(const Job& job, const HardwareChoice& choice) {
 }  // namespace
 
 int train_command(const std::string& config_file, const std::vector<std::string>& overrides) {
+  memory_advice =
+      "; to use less, lower microbatch or set precision=bf16 or gradient_checkpointing=true";
   TrainConfig config = TrainConfig::read(config_file, overrides);
   if (!config.tuning.path.empty()) config.tuning.text = read_text(config.tuning.path);
-  const ht_launcher launcher = read_launcher(config.ranks);
+  const ht_launcher_info launcher = read_launcher(config.ranks);
   const HardwareChoice choice =
       choose_hardware(config.device, {.ranks = std::max(config.ranks, launcher.size),
                                       .launcher = launcher,

@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "train/base/console.hpp"
+#include "train/files/encodings.hpp"
 #include "train/model/unet.hpp"
 #include "train/run/commands.hpp"
 #include "train/run/train_config.hpp"
@@ -37,9 +38,9 @@ Calls calls_of_training(Device& device, const TrainConfig& config) {
 
 std::string tuning_text(const Device& device) {
   size_t bytes = 0;
-  check(ht_tuning_save(device.stream(), nullptr, 0, &bytes));
+  check(ht_stream_save_tuning(device.stream(), nullptr, 0, &bytes));
   std::string text(bytes, ' ');
-  check(ht_tuning_save(device.stream(), text.data(), text.size(), &bytes));
+  check(ht_stream_save_tuning(device.stream(), text.data(), text.size(), &bytes));
   return text;
 }
 
@@ -86,9 +87,7 @@ struct Tally {
 }  // namespace
 
 int tune_command(const TuneOptions& options) {
-  std::string extension = fs::path(options.model).extension();
-  for (char& letter : extension)
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  const std::string extension = extension_of(options.model);
   std::optional<TrainConfig> config;
   Calls calls;
   if (extension == ".yaml" || extension == ".yml")

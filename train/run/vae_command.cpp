@@ -103,16 +103,15 @@ struct VaeJob {
 }  // namespace
 
 int vae_command(const VaeOptions& options) {
+  memory_advice = "; to use less, set a lower --memory";
   VaeJob job{options};
   if (options.pads) job.input = padded(job.input, job.vae.info(), job.scratch);
   if (!options.only_plans) job.vae.read_weights(options.encodes);
-  const ht_launcher launcher = read_launcher(options.ranks);
   const auto [hardware, description] =
-      choose_hardware(options.device, {.ranks = launcher.size > 1 ? launcher.size : options.ranks,
-                                       .launcher = launcher,
-                                       .threads = options.threads});
-  say(options.encodes ? "encoding " : "decoding ", shape_text(job.input.shape()), " in ",
-      options.dtype, " with ", description);
+      choose_hardware(options.device, options.ranks, options.threads);
+  if (hardware.launcher.rank == 0)
+    say(options.encodes ? "encoding " : "decoding ", shape_text(job.input.shape()), " in ",
+        options.dtype, " with ", description);
   return run_on_ranks(hardware, [&](Device& device) { return job.run(device); });
 }
 

@@ -22,7 +22,7 @@ class Maker {
         device.run(ht_conv2d_forward_workspace, ht_conv2d_forward,
                    {.desc = &desc,
                     .x = x.get(),
-                    .w = w.get(),
+                    .weight = w.get(),
                     .bias = bias.get(),
                     .residual = residual.get(),
                     .y = y.get()});
@@ -39,11 +39,11 @@ class Maker {
       device.run(ht_conv2d_backward_workspace, ht_conv2d_backward,
                  {.desc = &desc,
                   .x = x.get(),
-                  .w = w.get(),
+                  .weight = w.get(),
                   .dy = y.get(),
                   .dx_residual = so_far.get(),
                   .dx = dx.get(),
-                  .dw = dw.get()});
+                  .dweight = dw.get()});
     });
   }
 
@@ -60,7 +60,7 @@ class Maker {
       const auto desc =
           sized(ht_conv3d_desc{.pad_front = static_cast<int32_t>(w.size(1) - 1), .frame = &frame});
       device.run(ht_conv3d_forward_workspace, ht_conv3d_forward,
-                 {.desc = &desc, .x = x.get(), .w = w.get(), .y = y.get()});
+                 {.desc = &desc, .x = x.get(), .weight = w.get(), .y = y.get()});
     });
   }
 

@@ -10,11 +10,6 @@
 namespace train {
 namespace {
 
-bool has_extension(const fs::path& path, const std::string& wanted) {
-  return std::ranges::equal(path.extension().string(), wanted, {},
-                            [](unsigned char letter) { return std::tolower(letter); });
-}
-
 int64_t frames_in(const Shape& shape) { return shape.size() == 5 ? shape[2] : 1; }
 int64_t height_of(const Shape& shape) { return shape[shape.size() - 2]; }
 
@@ -58,8 +53,8 @@ MappedArray read_picture(const fs::path& path, const ht_vae_info& vae, const fs:
 MappedArray read_vae_input(const fs::path& path, const ht_vae_info& vae, bool encodes,
                            const fs::path& scratch) {
   if (fs::is_directory(path)) fail("IN is ", path, ", which is a folder; name a file");
-  if (encodes && has_extension(path, ".png")) return read_picture(path, vae, scratch);
-  if (!has_extension(path, ".safetensors"))
+  if (encodes && extension_of(path) == ".png") return read_picture(path, vae, scratch);
+  if (extension_of(path) != ".safetensors")
     fail("IN is ", path, ", but must end in ", encodes ? ".png or " : "", ".safetensors");
   const SafetensorsReader file(path);
   const char* name = encodes ? "pixels" : "latents";
@@ -80,10 +75,9 @@ MappedArray read_vae_input(const fs::path& path, const ht_vae_info& vae, bool en
 MappedArray padded(MappedArray pixels, const ht_vae_info& vae, const fs::path& scratch) {
   const Shape& from = pixels.shape();
   if (std::ssize(from) != (vae.is_video != 0 ? 5 : 4) || element_count(from) == 0) return pixels;
-  const auto up_to = [](int64_t size, int64_t step) { return (size + step - 1) / step * step; };
   Shape to = from;
-  for (const size_t dim : {to.size() - 2, to.size() - 1}) to[dim] = up_to(to[dim], vae.scale);
-  if (vae.is_video != 0) to[2] = 1 + up_to(to[2] - 1, vae.time_scale);
+  for (const size_t dim : {to.size() - 2, to.size() - 1}) to[dim] = round_up(to[dim], vae.scale);
+  if (vae.is_video != 0) to[2] = 1 + round_up(to[2] - 1, vae.time_scale);
   if (to == from) return pixels;
   say("padding ", shape_text(from), " to ", shape_text(to), " by repeating its last values");
 
@@ -108,11 +102,11 @@ MappedArray padded(MappedArray pixels, const ht_vae_info& vae, const fs::path& s
 VaeOutput::VaeOutput(const std::string& path, const ht_vae_info& vae, bool encodes)
     : path_(path),
       kind_(path.ends_with('/') || fs::is_directory(path_) ? Kind::pictures
-            : has_extension(path_, ".png")                 ? Kind::picture
+            : extension_of(path_) == ".png"                ? Kind::picture
                                                            : Kind::tensors),
       tensor_name_(encodes ? "latents" : "pixels"),
       channels_(encodes ? vae.latent_channels : vae.output_channels) {
-  if (kind_ == Kind::tensors ? !has_extension(path_, ".safetensors") : encodes)
+  if (kind_ == Kind::tensors ? extension_of(path_) != ".safetensors" : encodes)
     fail("OUT is ", path_, ", but must be a file that ends in .safetensors",
          encodes ? "" : " or .png, or a folder/");
   if (kind_ != Kind::tensors && !fits_png(channels_))

@@ -8,14 +8,6 @@
 
 namespace train {
 
-File open_nameless_file(const fs::path& folder) {
-  std::string name = folder / ".halotile-XXXXXX";
-  const int number = mkostemp(name.data(), O_CLOEXEC);
-  if (number < 0) fail_on_file("make a temporary file in", folder);
-  unlink(name.c_str());
-  return File(fdopen(number, "w+b"));
-}
-
 MappedArray::MappedArray(const fs::path& folder, Shape shape, ht_dtype dtype)
     : shape_(std::move(shape)), dtype_(dtype) {
   const File file = open_nameless_file(folder);

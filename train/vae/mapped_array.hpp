@@ -9,9 +9,6 @@
 
 namespace train {
 
-// Open to read and write. It goes when it is closed, even if the program is killed.
-File open_nameless_file(const fs::path& folder);
-
 // Dense. Forked processes share it.
 class MappedArray {
  public:

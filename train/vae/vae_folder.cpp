@@ -10,16 +10,16 @@ namespace {
 
 constexpr const char* kConfig = "config.json";
 
-// Owns what an ht_config points to, besides the keys.
+// Owns what an ht_vae_config points to, besides the keys.
 class ConfigTree {
  public:
-  ht_config of(const Json& value, const char* key = nullptr) {
+  ht_vae_config of(const Json& value, const char* key = nullptr) {
     if (value.is_null()) return {key};
     if (!value.is_structured())
       return {
           key,
           texts_.emplace_back(value.is_string() ? value.get<std::string>() : value.dump()).c_str()};
-    std::vector<ht_config>& items = lists_.emplace_back();
+    std::vector<ht_vae_config>& items = lists_.emplace_back();
     items.reserve(value.size() + 1);  // so that even none have an address
     for (auto item = value.begin(); item != value.end(); ++item)
       items.push_back(of(*item, value.is_object() ? item.key().c_str() : nullptr));
@@ -28,7 +28,7 @@ class ConfigTree {
 
  private:
   std::deque<std::string> texts_;
-  std::deque<std::vector<ht_config>> lists_;
+  std::deque<std::vector<ht_vae_config>> lists_;
 };
 
 }  // namespace
@@ -40,7 +40,7 @@ VaeFolder::VaeFolder(const fs::path& path, const char* role)
          ", as diffusers saves it");
   const Json json = read_json(folder_ / kConfig);
   ConfigTree tree;
-  const ht_config config = tree.of(json);
+  const ht_vae_config config = tree.of(json);
   ht_vae* vae = nullptr;
   if (ht_vae_create(&config, &vae) != HT_OK) fail(folder_ / kConfig, ": ", last_reason());
   vae_.reset(vae);

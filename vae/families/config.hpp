@@ -17,7 +17,7 @@ class Config {
 
   static constexpr int64_t kMostChannels = 16384, kMostLayers = 16, kMostLevels = 8;
 
-  explicit Config(const ht_config& object);
+  explicit Config(const ht_vae_config& object);
 
   // A key that is absent or null takes the fallback.
   int64_t integer(const char* key, int64_t fallback, int64_t low, int64_t high);
@@ -40,9 +40,9 @@ class Config {
   static void require_multiple(const char* what, int64_t value, const char* of, int64_t divisor);
 
  private:
-  const ht_config* find(const char* key);
+  const ht_vae_config* find(const char* key);
 
-  const ht_config& object_;
+  const ht_vae_config& object_;
   std::set<std::string> known_;
 };
 

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int64_t kLongestSide = 65536, kMostFrames = 65536, kMostSamples = 65536;
 
-std::unique_ptr<Family> read_family(const ht_config& object) {
+std::unique_ptr<Family> read_family(const ht_vae_config& object) {
   Config config(object);
   const std::string kind =
       config.choice("_class_name", nullptr, {"AutoencoderKL", "AutoencoderDC", "AutoencoderKLWan"});
@@ -29,7 +29,7 @@ std::string nearest(int64_t size, int64_t step, int64_t offset) {
 
 }  // namespace
 
-Model::Model(const ht_config& config) : family_(read_family(config)) {
+Model::Model(const ht_vae_config& config) : family_(read_family(config)) {
   // The weights are whatever the layers ask for, at any size.
   Builder encoder(weights_, true), decoder(weights_, false);
   const Extent pixels{1, info().scale, info().scale, info().input_channels, DType::f32};

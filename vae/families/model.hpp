@@ -17,7 +17,7 @@ struct Pass {
 
 class Model {
  public:
-  explicit Model(const ht_config& config);
+  explicit Model(const ht_vae_config& config);
 
   const ht_vae_info& info() const { return family_->info; }
   const std::vector<WeightSpec>& weights() const { return weights_.all(); }

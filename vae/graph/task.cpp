@@ -4,29 +4,6 @@
 
 namespace ht::vae {
 
-std::byte* nowhere() {
-  alignas(kTileAlignment) static std::byte place;
-  return &place;
-}
-
-View split_dimension(View view, int dim, int64_t outer) {
-  view = view.widened(dim);
-  view.shape[dim] = outer;
-  view.shape[dim + 1] /= outer;
-  view.strides[dim] = view.shape[dim + 1] * view.strides[dim + 1];
-  return view;
-}
-
-View permuted(const View& view, std::initializer_list<int> order) {
-  View result = view;
-  size_t place = 0;
-  for (const int dim : order) {
-    result.shape[place] = view.shape[dim];
-    result.strides[place++] = view.strides[dim];
-  }
-  return result;
-}
-
 Workbench::Workbench(const Graph& graph, const Tiling& tiling, const Bindings& bindings,
                      const Stream& stream, Stream* queue, std::span<std::byte> scratch)
     : graph_(graph),
@@ -56,8 +33,8 @@ std::byte* Workbench::reserve(int64_t bytes) {
   used_ += round_up(bytes, kTileAlignment);
   most_used_ = std::max(most_used_, used_);
   if (queue_ != nullptr && used_ > std::ssize(scratch_))
-    refuse("a band needs ", used_, " bytes of scratch memory, but the plan has ", scratch_.size(),
-           "; make a new plan, since the stream's kernels have changed");
+    fail(HT_INTERNAL, "a band needs ", used_, " bytes of scratch memory, but the plan has ",
+         scratch_.size());
   return start;
 }
 

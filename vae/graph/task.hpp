@@ -97,16 +97,8 @@ class Task {
   std::vector<Need> needs_;
 };
 
-// An aligned address for a rehearsal's views, which is never used.
-std::byte* nowhere();
-
 inline View band_view(std::byte* data, const Extent& extent, int64_t rows) {
   return View::dense(data, extent.dtype, {1, rows, extent.columns, extent.channels});
 }
-
-// Cuts dimension `dim` into `outer` runs.
-View split_dimension(View view, int dim, int64_t outer);
-// The view's dimensions in this order.
-View permuted(const View& view, std::initializer_list<int> order);
 
 }  // namespace ht::vae

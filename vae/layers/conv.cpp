@@ -42,7 +42,7 @@ struct Filters {
   // One of the caller's tensors, as [K,R,S,D,C].
   View stacked(View given) const {
     while (given.rank < 5) given = given.widened(2);
-    return permuted(given.sliced(0, own.first, own.count), {0, 3, 4, 2, 1});
+    return given.sliced(0, own.first, own.count).permuted({0, 3, 4, 2, 1});
   }
 
   // Laying them out for each band costs little, and spares a second copy of the whole model.

@@ -27,7 +27,7 @@ void transfer(Task& task, const End& end, const View& band, bool is_outward) {
   const View staged =
       runs == 1
           ? task.scratch(place.dtype, band.dims())
-          : permuted(task.scratch(place.dtype, permuted(band, {0, 3, 1, 2}).dims()), {0, 2, 3, 1});
+          : task.scratch(place.dtype, band.permuted({0, 3, 1, 2}).dims()).permuted({0, 2, 3, 1});
   if (is_outward) task.copy(band, staged);
   const auto bytes = static_cast<size_t>(band.elements() / runs * size_of(place.dtype));
   for (int64_t run = 0; run < runs; ++run) {

@@ -43,8 +43,8 @@ Value sum(Builder& b, Value first, Value second);
 Value repeat_channels(Builder& b, Value x, int64_t times);
 Value mean_of_channels(Builder& b, Value x, int64_t size);
 
-// Channel c of pixel (2h + i, 2w + j) pairs with channel c * step + i * down + j * across of (h,
-// w).
+// Channel c of pixel (2h + i, 2w + j) pairs with
+// channel c * step + i * down + j * across of pixel (h, w).
 struct Shuffle {
   int64_t step, down, across;
 };

@@ -15,14 +15,12 @@ struct Heads {
   float eps;
 
   // [1,rows,W,C] as [rows,heads,W,C/heads].
-  View of(const View& band) const {
-    return split_dimension(band.squeezed(0), 2, count).transposed(1, 2);
-  }
+  View of(const View& band) const { return band.squeezed(0).split(2, count).transposed(1, 2); }
   View third(const View& qkv, int which) const { return of(qkv).sliced(3, which * dim, dim); }
 
   // One for each row, or one for all of them.
   View state(const View& flat, int64_t rows) const {
-    const View states = split_dimension(of(flat).squeezed(2), 2, dim);
+    const View states = of(flat).squeezed(2).split(2, dim);
     return states.shape[0] == rows ? states : states.sliced(0, 0, rows, 0);
   }
 

@@ -9,7 +9,7 @@ namespace ht::vae {
 namespace {
 
 // [1,rows,1,2n] as [1,rows,n,2].
-View in_pairs(const View& view) { return split_dimension(view, 3, view.shape[3] / 2).squeezed(2); }
+View in_pairs(const View& view) { return view.split(3, view.shape[3] / 2).squeezed(2); }
 
 View vector_of(const std::vector<View>& all, Weight weight) {
   return weight == kNoWeight ? View{} : all[weight];

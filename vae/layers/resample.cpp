@@ -8,7 +8,7 @@ namespace {
 
 // y = scale times the sum of the terms, in order and rounded once.
 void add_up(Task& task, std::vector<View> terms, float scale, const View& y) {
-  constexpr ptrdiff_t kMostTerms = 4;  // of a GPU's kernel
+  constexpr ptrdiff_t kMostTerms = kMaxGpuElementwiseInputs;
   if (terms.size() == 1) return task.map(Formula::scaled, std::move(terms), y, scale);
   const View total = task.scratch(DType::f32, y.dims());
   while (terms.size() > 1) {

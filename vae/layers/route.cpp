@@ -14,7 +14,7 @@ int64_t source_frame(const Route& route, int64_t frame) {
 }
 
 View cut(const View& band, const Route& route, const Route::Side& side) {
-  return split_dimension(band, 3, route.runs).sliced(4, side.channels.first, side.channels.count);
+  return band.split(3, route.runs).sliced(4, side.channels.first, side.channels.count);
 }
 
 Value add_routes(Builder& b, const Extent& extent, const std::vector<Route>& routes) {

@@ -19,7 +19,7 @@ class Ends {
     if (!std::ranges::equal(view.dims(), shape))
       refuse(name, " is ", view.dims(), ", but the plan needs ", shape, " (",
              program_.model->layout(), ")");
-    view = permuted(view.rank == 4 ? view.widened(2) : view, {0, 2, 3, 4, 1});
+    view = (view.rank == 4 ? view.widened(2) : view).permuted({0, 2, 3, 4, 1});
     if (is_away && !has_dense_rows(view))
       refuse(name, " is on the CPU, but its rows are not dense; make it contiguous");
     return {view, is_away};

@@ -34,6 +34,7 @@ Program::Program(std::shared_ptr<const Model> of, const ht_vae_plan_desc& desc, 
     : model(std::move(of)),
       pass(model->pass_for(desc)),
       planned_for(stream.desc()),
+      tuning(stream.tuning().preferences),
       spill(desc.spill) {
   if (ranks != nullptr) ranks->check_usable(stream);
   if (ranks != nullptr && ranks->size() > 1) group = *ranks;
@@ -100,6 +101,8 @@ void Program::require_like_planned(const Stream& stream) const {
     refuse(
         "the stream's device, threads or instruction set is not that of the plan's stream; make "
         "a plan for this one");
+  if (stream.tuning().preferences != tuning)
+    refuse("the stream's tuning is not the one that the plan was made with; make a new plan");
   if (stream.is_gpu() && gpu_backend().is_capturing(stream.gpu()))
     refuse("the stream is recording a graph, which cannot hold a VAE's pass; end the graph first");
   if (group) group->check_usable(stream);

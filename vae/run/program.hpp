@@ -22,6 +22,7 @@ struct Program {
   Pass pass;
   std::optional<Group> group;  // of two ranks or more
   ht_stream_desc planned_for;
+  Preferences tuning;  // of that stream
   std::optional<ht_allocator> callbacks;
   ht_spill spill;
   std::string matter;  // for errors between ranks

@@ -21,8 +21,7 @@ std::vector<float> sample(std::span<const View> tensors, std::byte* room, Stream
     if (!tensor) continue;
     const View some = thinned(tensor, kSampledValues / std::ssize(tensors));
     const View place = View::dense(room + count * size_of(DType::f32), DType::f32, some.dims());
-    stream.launch(
-        [plan = plan_on(stream, Elementwise{Formula::copy, {some}, place})] { plan.run(nullptr); });
+    launch_on(stream, Elementwise{Formula::copy, {some}, place});
     count += some.elements();
   }
   std::vector<float> values(count);

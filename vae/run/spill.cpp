@@ -59,10 +59,7 @@ Marker Spill::move(Bytes tile, int64_t offset, bool is_outward, Stream& main) {
   }
   std::byte *to = host_.get() + offset, *from = tile.data();
   if (!is_outward) std::swap(to, from);
-  if (side_->is_gpu())
-    gpu_backend().copy(side_->gpu(), to, from, tile.size());
-  else
-    side_->launch([=] { std::memcpy(to, from, tile.size()); });
+  side_->copy(to, from, tile.size());
   return side_->record();
 }
 

@@ -58,9 +58,7 @@ class Runner {
 
  private:
   void map(Formula formula, std::vector<View> inputs, const View& output) {
-    stream_.launch([plan = plan_on(stream_, Elementwise{formula, std::move(inputs), output})] {
-      plan.run(nullptr);
-    });
+    launch_on(stream_, Elementwise{formula, std::move(inputs), output});
   }
 
   void run_until(size_t end, double start, double share, bool checks_values) {
@@ -141,13 +139,7 @@ class Runner {
     Signature signature{concat("the rows of layer ", step.value, " in ", program_.matter),
                         schedule_.steps.digest};
     program_.group->enqueue(stream_, std::move(signature), std::move(outputs),
-                            [traffic](Channel& channel) {
-                              for (const auto& [peer, bytes] : traffic.sends)
-                                channel.send(peer, bytes);
-                              for (const auto& [peer, bytes] : traffic.receives)
-                                channel.receive(peer, bytes);
-                              channel.exchange();
-                            });
+                            [traffic](Channel& channel) { channel.exchange(traffic); });
   }
 
   void add_up_gradients(const Group& group) {
@@ -166,7 +158,7 @@ class Runner {
     }
     if (splits.empty()) return;
     group.enqueue(stream_, std::move(signature), std::move(outputs), [splits](Channel& channel) {
-      reduce_to_owners(channel, splits, {.kind = HT_SUM, .to_all = true});
+      reduce_to_owners(channel, splits, {.kind = HT_REDUCE_SUM, .to_all = true});
     });
   }
 

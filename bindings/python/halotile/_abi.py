@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections.abc import Sequence
 from ctypes import (
     POINTER,
     c_char,
@@ -89,6 +90,13 @@ class Tensor(ctypes.Structure):
     )
 
 
+def tensor_at(
+    address: int, device: tuple[int, int], dtype: int, shape: Sequence[int], strides: Sequence[int]
+) -> Tensor:
+    sizes = c_int64 * len(shape)
+    return Tensor(address, device, len(shape), dtype, sizes(*shape), sizes(*strides))
+
+
 class Workspace(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("bytes", c_size_t))
 
@@ -161,8 +169,8 @@ _define_ops(
         ("whole_height x_first_row y_first_row", c_int64),
         ("upsample input_activation allow_vendor", c_int32),
     ),
-    "x w bias sample_bias residual y",
-    "x w dy dx_residual dx dw dbias dsample_bias",
+    "x weight bias sample_bias residual y",
+    "x weight dy dx_residual dx dweight dbias dsample_bias",
 )
 _define_ops(
     "conv3d",
@@ -171,8 +179,8 @@ _define_ops(
         ("stride_t pad_front pad_back", c_int32),
         ("frame", POINTER(STRUCTS["conv2d_desc"])),
     ),
-    "x w bias residual y",
-    "x w dy dx dw dbias",
+    "x weight bias residual y",
+    "x weight dy dx dweight dbias",
 )
 _define_ops("glu", ("activation", c_int32), "x gate y", "x gate dy dx dgate")
 _define_ops(
@@ -212,7 +220,7 @@ _define(
     ("listener_data allocator", c_void_p),
 )
 _define(
-    "subset_desc",
+    "group_subset_desc",
     ("count", c_int32),
     ("ranks", POINTER(c_int32)),
     ("name", c_char_p),
@@ -220,7 +228,7 @@ _define(
 )
 _define("group_info", ("rank size", c_int32), ("cpu_transport gpu_transport", c_char_p))
 _define(
-    "launcher",
+    "launcher_info",
     ("rank size local_rank local_size", c_int32),
     ("name", c_char * 68),
     ("address", c_char * 272),
@@ -365,6 +373,8 @@ def _load() -> ctypes.CDLL:
             f"{error}; install halotile with pip, or set HALOTILE_LIBRARY to a built libhalotile.so"
         ) from None
     loaded.ht_last_error.restype = loaded.ht_version.restype = c_char_p
+    if not (version := loaded.ht_version().decode()).startswith("1."):
+        raise ImportError(f"{LIBRARY_PATH} is version {version}, but this package needs version 1")
     for name, arguments in {
         "allocate": (Device, c_size_t, c_void_p),
         "free": (Device, c_void_p),
@@ -373,11 +383,11 @@ def _load() -> ctypes.CDLL:
         "stream_destroy": (c_void_p,),
         "stream_sync": (c_void_p,),
         "stream_watch": (c_void_p, Watcher, c_void_p),
-        "tuning_load": (c_void_p, c_char_p, c_size_t),
+        "stream_load_tuning": (c_void_p, c_char_p, c_size_t),
         "group_history": (c_void_p, c_char_p, c_size_t, c_void_p),
         "sharded_conv2d_rows": (c_void_p, c_int64, c_void_p, c_void_p, c_void_p),
         "agenda_declare": (c_void_p, c_int64, c_int64),
-        "shards_copy": (c_void_p, c_int32, Workspace, c_void_p),
+        "shards_copy": (c_void_p, c_int32, c_void_p, c_size_t, c_void_p),
         "sequence_workspace": (c_void_p, c_void_p, c_void_p, c_void_p),
         "sequence_run": (c_void_p, c_void_p, Workspace, c_void_p),
     }.items():

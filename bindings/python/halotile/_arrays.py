@@ -80,7 +80,7 @@ def run(op: str, /, stream: Stream | None = None, **arguments: Any) -> None:
     The arguments are the fields of the op's args and desc, as its header gives them. Each tensor,
     outputs included, is a DLPack array of any strides, and is not copied:
 
-        halotile.run("conv2d_forward", x=x, w=w, y=y, pad_top=1, pad_bottom=1)
+        halotile.run("conv2d_forward", x=x, weight=w, y=y, pad_top=1, pad_bottom=1)
 
     By default the op runs where its arrays are: on every core, or on the GPU's default stream.
     """

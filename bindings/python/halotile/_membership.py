@@ -34,13 +34,13 @@ _LISTENER = _abi.Listener(_tell)
 
 
 def read_launcher() -> Any:
-    launcher = _abi.new("launcher")
+    launcher = _abi.new("launcher_info")
     check(library.ht_launcher_read(ctypes.byref(launcher)))
     return launcher
 
 
 class Party(NamedTuple):
-    """Says which group, as ht_subset_desc does."""
+    """Says which group, as ht_group_subset_desc does."""
 
     ranks: tuple[int, ...]
     name: str = ""
@@ -91,7 +91,7 @@ class Job:
             )
         if party not in self._handles:
             desc = _abi.new(
-                "subset_desc",
+                "group_subset_desc",
                 count=len(party.ranks),
                 ranks=(ctypes.c_int32 * len(party.ranks))(*party.ranks),
                 name=_encoded(party.name),

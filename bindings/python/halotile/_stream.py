@@ -76,7 +76,7 @@ class Stream:
         with Path(path).expanduser().open("rb") as file:
             text = file.read(MAX_TUNING_BYTES + 1)
         try:
-            check(library.ht_tuning_load(self.handle, text, len(text)))
+            check(library.ht_stream_load_tuning(self.handle, text, len(text)))
         except _abi.InvalidArgument as error:
             raise _abi.InvalidArgument(f"cannot use {path}: {error}") from None
 
@@ -84,7 +84,7 @@ class Stream:
         """The kernels that a GPU's stream has been told to take, as the text of a tuning file."""
         text, size = ctypes.create_string_buffer(MAX_TUNING_BYTES), ctypes.c_size_t()
         room = ctypes.c_size_t(MAX_TUNING_BYTES)
-        check(library.ht_tuning_save(self.handle, text, room, ctypes.byref(size)))
+        check(library.ht_stream_save_tuning(self.handle, text, room, ctypes.byref(size)))
         return text.raw[: size.value].decode()
 
     def sync(self) -> None:

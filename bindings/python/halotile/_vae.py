@@ -28,13 +28,6 @@ def _tree(value: object, kept: list[object], key: str | None = None) -> _abi.Con
     return _abi.Config(name, None, ctypes.addressof(array), len(items))
 
 
-def tensor_at(
-    address: int, device: tuple[int, int], dtype: int, shape: Sequence[int], strides: Sequence[int]
-) -> _abi.Tensor:
-    sizes = ctypes.c_int64 * len(shape)
-    return _abi.Tensor(address, device, len(shape), dtype, sizes(*shape), sizes(*strides))
-
-
 class _Handle:
     def __init__(self, kind: str) -> None:
         self.handle = ctypes.c_void_p()
@@ -90,7 +83,7 @@ class Plan(_Handle):
 
     def __init__(self, model: Model, shape: Sequence[int], stream: Stream, **fields: Any) -> None:
         super().__init__("vae_plan")
-        given = ctypes.pointer(tensor_at(0, stream.device, _abi.FLOAT32, shape, shape))
+        given = ctypes.pointer(_abi.tensor_at(0, stream.device, _abi.FLOAT32, shape, shape))
         desc = ctypes.byref(_abi.new("vae_plan_desc", input=given, **fields))
         check(
             library.ht_vae_plan_create(model.handle, desc, stream.handle, ctypes.byref(self.handle))

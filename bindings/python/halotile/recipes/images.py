@@ -78,7 +78,7 @@ class ImageRecipe(Recipe):
         with self.b.scope():
             self.b.call(
                 f"{op}_forward",
-                w=self.kernel(weight),
+                weight=self.kernel(weight),
                 bias=self.vector(bias),
                 allow_vendor=1,
                 **fields,
@@ -88,14 +88,18 @@ class ImageRecipe(Recipe):
         self, op: str, weight: Ref, sums: dict[str, Ref | None], **fields: Any
     ) -> None:
         with self.b.scope():
-            dw = last_or_none(sums.pop("dw"))
+            dw = last_or_none(sums.pop("dweight"))
             if dw is not None and dw.dtype in (FLOAT32, self.dtype):
-                fields["dw"] = dw
+                fields["dweight"] = dw
             else:
-                sums["dw"] = dw
+                sums["dweight"] = dw
             with self.sums(**sums) as targets:
                 self.b.call(
-                    f"{op}_backward", w=self.kernel(weight), allow_vendor=1, **targets, **fields
+                    f"{op}_backward",
+                    weight=self.kernel(weight),
+                    allow_vendor=1,
+                    **targets,
+                    **fields,
                 )
 
     def normalise(self, op: str, weight: Ref | None, bias: Ref | None, **fields: Any) -> None:
@@ -147,7 +151,7 @@ class Conv2d(ImageRecipe):
     def backward(self, t: Tensors, wanted: set[str]) -> dict[str, Ref | None]:
         d = self.gradients(t, wanted)
         with self.b.writing(last_or_none(d["x"]), self.dtype) as dx:
-            sums = {"dw": d["weight"], "dbias": d["bias"]}
+            sums = {"dweight": d["weight"], "dbias": d["bias"]}
             self.convolve_back(
                 self.name,
                 t.weight,
@@ -269,9 +273,9 @@ class Resnet(ImageRecipe):
     ) -> Ref:
         """Returns the gradient of that convolution's input."""
         dx = self.b.scratch(x.shape, self.dtype)
-        sums |= {"dw": d[f"weight{which}"], "dbias": d[f"bias{which}"]}
+        sums |= {"dweight": d[f"weight{which}"], "dbias": d[f"bias{which}"]}
         with self.b.scope():
-            if sums["dw"] is not None:
+            if sums["dweight"] is not None:
                 x = self.activated(t, which, "apply", x, getattr(t, f"stats{which}"))
             self.convolve_back(
                 "conv2d", getattr(t, f"weight{which}"), sums, x=x, dy=dy, dx=dx, **SAME_3X3
@@ -293,7 +297,7 @@ class Resnet(ImageRecipe):
                 self.convolve_back(
                     "conv2d",
                     t.weight3,
-                    {"dw": d["weight3"], "dbias": d["bias3"]},
+                    {"dweight": d["weight3"], "dbias": d["bias3"]},
                     x=x,
                     dy=dy,
                     dx=dx,

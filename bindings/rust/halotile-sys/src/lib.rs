@@ -144,7 +144,7 @@ impl Default for ht_stream_desc {
     }
 }
 
-pub const HT_MAX_RANKS: i32 = 1024;
+pub const HT_MAX_GROUP_SIZE: i32 = 1024;
 
 #[repr(C)]
 pub struct ht_group {
@@ -185,7 +185,7 @@ impl Default for ht_group_desc {
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct ht_launcher {
+pub struct ht_launcher_info {
     pub struct_size: u32,
     pub rank: i32,
     pub size: i32,
@@ -196,7 +196,7 @@ pub struct ht_launcher {
     pub token: [c_char; 260],
 }
 
-impl Default for ht_launcher {
+impl Default for ht_launcher_info {
     fn default() -> Self {
         unsafe { std::mem::zeroed() }
     }
@@ -204,7 +204,7 @@ impl Default for ht_launcher {
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct ht_subset_desc {
+pub struct ht_group_subset_desc {
     pub struct_size: u32,
     pub count: i32,
     pub ranks: *const i32,
@@ -212,7 +212,7 @@ pub struct ht_subset_desc {
     pub late_seconds: f64,
 }
 
-impl Default for ht_subset_desc {
+impl Default for ht_group_subset_desc {
     fn default() -> Self {
         unsafe { std::mem::zeroed() }
     }
@@ -236,11 +236,11 @@ impl Default for ht_group_info {
 
 pub type ht_reduction = i32;
 
-pub const HT_SUM: ht_reduction = 0;
-pub const HT_MAX: ht_reduction = 1;
-pub const HT_MIN: ht_reduction = 2;
-pub const HT_PRODUCT: ht_reduction = 3;
-pub const HT_MEAN: ht_reduction = 4;
+pub const HT_REDUCE_SUM: ht_reduction = 0;
+pub const HT_REDUCE_MAX: ht_reduction = 1;
+pub const HT_REDUCE_MIN: ht_reduction = 2;
+pub const HT_REDUCE_PRODUCT: ht_reduction = 3;
+pub const HT_REDUCE_MEAN: ht_reduction = 4;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -416,7 +416,7 @@ pub struct ht_conv2d_forward_args {
     pub struct_size: u32,
     pub desc: *const ht_conv2d_desc,
     pub x: *const ht_tensor,
-    pub w: *const ht_tensor,
+    pub weight: *const ht_tensor,
     pub bias: *const ht_tensor,
     pub sample_bias: *const ht_tensor,
     pub residual: *const ht_tensor,
@@ -435,11 +435,11 @@ pub struct ht_conv2d_backward_args {
     pub struct_size: u32,
     pub desc: *const ht_conv2d_desc,
     pub x: *const ht_tensor,
-    pub w: *const ht_tensor,
+    pub weight: *const ht_tensor,
     pub dy: *const ht_tensor,
     pub dx_residual: *const ht_tensor,
     pub dx: *const ht_tensor,
-    pub dw: *const ht_tensor,
+    pub dweight: *const ht_tensor,
     pub dbias: *const ht_tensor,
     pub dsample_bias: *const ht_tensor,
 }
@@ -472,7 +472,7 @@ pub struct ht_conv3d_forward_args {
     pub struct_size: u32,
     pub desc: *const ht_conv3d_desc,
     pub x: *const ht_tensor,
-    pub w: *const ht_tensor,
+    pub weight: *const ht_tensor,
     pub bias: *const ht_tensor,
     pub residual: *const ht_tensor,
     pub y: *const ht_tensor,
@@ -490,10 +490,10 @@ pub struct ht_conv3d_backward_args {
     pub struct_size: u32,
     pub desc: *const ht_conv3d_desc,
     pub x: *const ht_tensor,
-    pub w: *const ht_tensor,
+    pub weight: *const ht_tensor,
     pub dy: *const ht_tensor,
     pub dx: *const ht_tensor,
-    pub dw: *const ht_tensor,
+    pub dweight: *const ht_tensor,
     pub dbias: *const ht_tensor,
 }
 
@@ -543,7 +543,7 @@ pub struct ht_gpu_info {
     pub name: [c_char; 256],
     pub compute_capability: i32,
     pub multiprocessors: i32,
-    pub memory_bytes: u64,
+    pub memory_bytes: i64,
     pub driver_version: i32,
     pub runtime_version: i32,
     pub cublaslt_version: i32,
@@ -860,9 +860,9 @@ impl Default for ht_parameter_desc {
 
 pub type ht_shard_strategy = i32;
 
-pub const HT_SHARD_ALL: ht_shard_strategy = 0;
-pub const HT_SHARD_GRADIENTS: ht_shard_strategy = 1;
-pub const HT_SHARD_NOTHING: ht_shard_strategy = 2;
+pub const HT_STRATEGY_ALL: ht_shard_strategy = 0;
+pub const HT_STRATEGY_GRADIENTS: ht_shard_strategy = 1;
+pub const HT_STRATEGY_NOTHING: ht_shard_strategy = 2;
 
 pub type ht_shard_array = i32;
 
@@ -1008,14 +1008,14 @@ pub struct ht_vae_tape {
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct ht_config {
+pub struct ht_vae_config {
     pub key: *const c_char,
     pub text: *const c_char,
-    pub items: *const ht_config,
+    pub items: *const ht_vae_config,
     pub count: i64,
 }
 
-impl Default for ht_config {
+impl Default for ht_vae_config {
     fn default() -> Self {
         unsafe { std::mem::zeroed() }
     }
@@ -1154,11 +1154,11 @@ extern "C" {
     ) -> ht_status;
     pub fn ht_event_sync(event: *const ht_event) -> ht_status;
     pub fn ht_event_query(event: *const ht_event, done: *mut i32) -> ht_status;
-    pub fn ht_launcher_read(launcher: *mut ht_launcher) -> ht_status;
+    pub fn ht_launcher_read(launcher: *mut ht_launcher_info) -> ht_status;
     pub fn ht_group_create(desc: *const ht_group_desc, group: *mut *mut ht_group) -> ht_status;
     pub fn ht_group_subset(
         parent: *const ht_group,
-        desc: *const ht_subset_desc,
+        desc: *const ht_group_subset_desc,
         group: *mut *mut ht_group,
     ) -> ht_status;
     pub fn ht_group_destroy(group: *mut ht_group) -> ht_status;
@@ -1229,18 +1229,6 @@ extern "C" {
         stream: *mut ht_stream,
     ) -> ht_status;
     pub fn ht_barrier(group: *mut ht_group, stream: *mut ht_stream) -> ht_status;
-    pub fn ht_send(
-        group: *mut ht_group,
-        tensor: *const ht_tensor,
-        to: i32,
-        stream: *mut ht_stream,
-    ) -> ht_status;
-    pub fn ht_receive(
-        group: *mut ht_group,
-        tensor: *const ht_tensor,
-        from: i32,
-        stream: *mut ht_stream,
-    ) -> ht_status;
     pub fn ht_send_receive(
         group: *mut ht_group,
         messages: *const ht_message,
@@ -1341,7 +1329,7 @@ extern "C" {
     ) -> ht_status;
     pub fn ht_conv2d_input_rows(
         desc: *const ht_conv2d_desc,
-        w: *const ht_tensor,
+        weight: *const ht_tensor,
         y_rows: i64,
         stream: *const ht_stream,
         x_first_row: *mut i64,
@@ -1541,8 +1529,8 @@ extern "C" {
         stream: *mut ht_stream,
     ) -> ht_status;
     pub fn ht_shards_create(
-        desc: *const ht_shards_desc,
         group: *mut ht_group,
+        desc: *const ht_shards_desc,
         stream: *const ht_stream,
         shards: *mut *mut ht_shards,
     ) -> ht_status;
@@ -1595,7 +1583,8 @@ extern "C" {
     pub fn ht_shards_copy(
         shards: *mut ht_shards,
         unit: i32,
-        memory: ht_workspace,
+        data: *mut c_void,
+        bytes: usize,
         stream: *mut ht_stream,
     ) -> ht_status;
     pub fn ht_shards_begin_gradients(
@@ -1768,14 +1757,18 @@ extern "C" {
         problem: *const c_char,
         kernel: *const c_char,
     ) -> ht_status;
-    pub fn ht_tuning_save(
+    pub fn ht_stream_save_tuning(
         stream: *const ht_stream,
         text: *mut c_char,
         capacity: usize,
         bytes: *mut usize,
     ) -> ht_status;
-    pub fn ht_tuning_load(stream: *mut ht_stream, text: *const c_char, bytes: usize) -> ht_status;
-    pub fn ht_vae_create(config: *const ht_config, vae: *mut *mut ht_vae) -> ht_status;
+    pub fn ht_stream_load_tuning(
+        stream: *mut ht_stream,
+        text: *const c_char,
+        bytes: usize,
+    ) -> ht_status;
+    pub fn ht_vae_create(config: *const ht_vae_config, vae: *mut *mut ht_vae) -> ht_status;
     pub fn ht_vae_destroy(vae: *mut ht_vae) -> ht_status;
     pub fn ht_vae_describe(vae: *const ht_vae, info: *mut ht_vae_info) -> ht_status;
     pub fn ht_vae_weight_describe(

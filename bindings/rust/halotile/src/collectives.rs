@@ -4,7 +4,7 @@ use crate::{sys, Group, Queue, Result, Tensor, TensorMut};
 
 c_enum! {
     /// Taken in rank order, so all ranks get the same bits.
-    Reduction { Sum = HT_SUM, Max = HT_MAX, Min = HT_MIN, Product = HT_PRODUCT, Mean = HT_MEAN }
+    Reduction { Sum = HT_REDUCE_SUM, Max = HT_REDUCE_MAX, Min = HT_REDUCE_MIN, Product = HT_REDUCE_PRODUCT, Mean = HT_REDUCE_MEAN }
 }
 
 /// One of the transfers of [`Queue::send_receive`].

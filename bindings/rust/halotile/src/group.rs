@@ -50,7 +50,7 @@ impl GroupOptions {
     /// What torchrun, Open MPI or Slurm says, or else one rank. Also gives the rank's number among
     /// those of its host, by which it can pick a GPU.
     pub fn from_launcher() -> Result<(Self, usize)> {
-        let mut launcher = sized!(ht_launcher {});
+        let mut launcher = sized!(ht_launcher_info {});
         // SAFETY: it fills the struct, and ends each text with a zero.
         check(unsafe { sys::ht_launcher_read(&mut launcher) })?;
         let [name, address, token] = [&launcher.name[..], &launcher.address, &launcher.token]
@@ -122,7 +122,7 @@ impl Group {
     pub fn subset(&self, ranks: &[usize]) -> Result<Self> {
         let ranks = ranks.iter().map(|&rank| number("a rank", rank)).collect::<Result<Vec<_>>>()?;
         let count = number("the count of ranks", ranks.len())?;
-        let desc = sized!(ht_subset_desc { count, ranks: ranks.as_ptr() });
+        let desc = sized!(ht_group_subset_desc { count, ranks: ranks.as_ptr() });
         // SAFETY: desc's ranks outlive the call.
         Self::made_by(|raw| unsafe { sys::ht_group_subset(self.raw, &desc, raw) })
     }

@@ -10,7 +10,7 @@ use crate::{sys, DType, Device, Group, Queue, Result, Stream, Tensor, TensorMut}
 c_enum! {
     /// `All` gathers a unit for each use, `Gradients` keeps it whole until it expires, and with
     /// `Nothing` each rank keeps all of every array.
-    Strategy { All = HT_SHARD_ALL, Gradients = HT_SHARD_GRADIENTS, Nothing = HT_SHARD_NOTHING }
+    Strategy { All = HT_STRATEGY_ALL, Gradients = HT_STRATEGY_GRADIENTS, Nothing = HT_STRATEGY_NOTHING }
 }
 
 /// A flat array, of which a rank keeps one range.
@@ -78,7 +78,7 @@ impl<'g> Shards<'g> {
             strategy: strategy as i32,
         });
         let mut raw = ptr::null_mut();
-        check(unsafe { sys::ht_shards_create(&desc, group.raw(), stream.raw(), &mut raw) })?;
+        check(unsafe { sys::ht_shards_create(group.raw(), &desc, stream.raw(), &mut raw) })?;
         let (parameters, device, rank) = (parameters.to_vec(), stream.device(), group.rank());
         Ok(Self { raw, parameters, device, rank, group: PhantomData })
     }

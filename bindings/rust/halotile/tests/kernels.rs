@@ -92,7 +92,9 @@ fn a_strided_convolution_with_padding_on_one_side() {
     let desc = Conv2d { stride_h: 2, pad_top: 1, ..Default::default() };
     let results = run(&[x, w, b, y], &[y, x, w, b], |queue, i, o| {
         queue.run(Conv2dForward::new(i[0], i[1], o[0]).desc(desc).bias(i[2]))?;
-        queue.run(Conv2dBackward::new(i[0], i[1], i[3]).desc(desc).dx(o[1]).dw(o[2]).dbias(o[3]))
+        queue.run(
+            Conv2dBackward::new(i[0], i[1], i[3]).desc(desc).dx(o[1]).dweight(o[2]).dbias(o[3]),
+        )
     });
     assert_both_passes(results, |i| {
         table(18, |at| {
@@ -113,12 +115,66 @@ fn a_causal_convolution_in_time() {
     let desc = Conv3d { pad_front: 1, frame, ..Default::default() };
     let results = run(&[x, w, y], &[y, x, w], |queue, i, o| {
         queue.run(Conv3dForward::new(i[0], i[1], o[0]).desc(desc))?;
-        queue.run(Conv3dBackward::new(i[0], i[1], i[2]).desc(desc).dx(o[1]).dw(o[2]))
+        queue.run(Conv3dBackward::new(i[0], i[1], i[2]).desc(desc).dx(o[1]).dweight(o[2]))
     });
     assert_both_passes(results, |i| {
         let frame = |t: usize, tap: usize| sum(2, |c| i[0][4 * t + c] * i[1][2 * tap + c]);
         table(3, |t| frame(t, 1) + t.checked_sub(1).map_or(0.0, |t| frame(t, 0)))
     });
+}
+
+#[test]
+fn bands_of_a_norm_and_a_convolution_equal_the_whole() {
+    let (x, w): (&[_], &[_]) = (&[1, 13, 5, 16], &[16, 3, 3, 16]);
+    let (rows, stats): (&[_], &[_]) = (&[1, 13, 4, 2], &[1, 4, 2]);
+    let norm = GroupNorm { groups: 4, activation: Activation::Silu, ..Default::default() };
+    let (_, made) = run(&[x, w], &[x, x, x, x, stats, stats, rows], |queue, i, o| {
+        queue.run(GroupNormForward::new(norm, i[0], o[0], o[4]))?;
+        queue.run(Conv2dForward::new(o[0], i[1], o[1]).desc(Conv2d::padded(1)))?;
+        for band in [0..6, 6..13] {
+            queue.group_norm_row_stats(
+                norm,
+                i[0].narrow(1, band.clone())?,
+                o[6].narrow(1, band)?,
+            )?;
+        }
+        queue.group_norm_merge_stats(norm, o[6], 5 * 16 / 4, o[5])?;
+        for band in [0..6, 6..13] {
+            let mut desc =
+                Conv2d { whole_height: 13, y_first_row: band.start as i64, ..Conv2d::padded(1) };
+            let needed = queue.conv2d_input_rows(desc, i[1], band.len())?;
+            assert!(needed.len() < 13);
+            desc.x_first_row = needed.start as i64;
+            let normed = o[2].narrow(1, needed.clone())?;
+            queue.run(GroupNormApply::new(norm, i[0].narrow(1, needed)?, normed, o[5]))?;
+            queue.run(Conv2dForward::new(normed, i[1], o[3].narrow(1, band)?).desc(desc))?;
+        }
+        Ok(())
+    });
+    assert_eq!(made[3], made[1]);
+}
+
+#[test]
+fn bands_of_a_norms_gradient_equal_the_whole() {
+    let (x, stats, sums): (&[_], &[_], &[_]) = (&[1, 5, 3, 4], &[1, 2, 2], &[1, 4, 2]);
+    let norm = GroupNorm { groups: 2, ..Default::default() };
+    let (_, made) = run(&[x, x], &[x, x, x, stats, sums, sums], |queue, i, o| {
+        queue.run(GroupNormForward::new(norm, i[0], o[0], o[3]))?;
+        queue.run(GroupNormBackward::new(norm, i[0], o[3], i[1]).dx(o[1]))?;
+        let backward = |band: std::ops::Range<usize>| -> Result<_> {
+            let (x, dy) = (i[0].narrow(1, band.clone())?, i[1].narrow(1, band)?);
+            Ok(GroupNormBackward::new(norm, x, o[3], dy))
+        };
+        queue.run(backward(0..2)?.sums(o[4]))?;
+        queue.run(backward(2..5)?.sums(o[5]))?;
+        queue.add(o[4], o[5], o[4])?;
+        for band in [0..2, 2..5] {
+            let dx = o[2].narrow(1, band.clone())?;
+            queue.run(backward(band)?.whole_sums(o[4]).whole_height(5).dx(dx))?;
+        }
+        Ok(())
+    });
+    assert_close(&made[2], &widened(&made[1]));
 }
 
 /// Three queries and keys of four dimensions, with values weighted by `weight(q, k, query, key)`.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from halotile._abi import InvalidArgument
-from halotile.torch.training.store import fingerprint
+from halotile.torch._files import fingerprint
 
 DEEPEST = 32
 

@@ -12,9 +12,8 @@ from typing import Any
 from torch import Tensor
 
 from halotile._abi import Error, InvalidArgument, Unsupported
+from halotile.torch._files import open_file, replacing, write_atomically
 from halotile.torch.caching.stamps import stamp_of
-from halotile.torch.sharding.weights import open_file
-from halotile.torch.training.store import flush, write_atomically
 
 FORMAT, VERSION = "halotile cache", 1
 INDEX = "index.jsonl"
@@ -72,11 +71,9 @@ def write_shard(folder: Path, maker: str, tensors: Mapping[str, Tensor]) -> None
     from safetensors.torch import save
 
     path = folder / f"shard-{stamp_of([maker, *tensors])}.safetensors"
-    partial = path.with_name(f"{path.name}.partial")
     notes = {"format": "pt", "version": str(VERSION), "maker": maker}
-    partial.write_bytes(save(dict(tensors), notes))
-    flush(partial)
-    partial.replace(path)
+    with replacing(path) as partial:
+        partial.write_bytes(save(dict(tensors), notes))
 
 
 def write_index(folder: Path, maker: str, notes: object, samples: list[dict[str, str]]) -> None:

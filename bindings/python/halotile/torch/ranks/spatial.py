@@ -31,13 +31,8 @@ class Cut:
         def work(addresses: Sequence[int], stream: Stream) -> None:
             described = {
                 name: ctypes.pointer(
-                    _abi.Tensor(
-                        address,
-                        stream.device,
-                        each.dim(),
-                        ALL_CODES[each.dtype],
-                        int64s(each.shape),
-                        int64s(each.stride()),
+                    _abi.tensor_at(
+                        address, stream.device, ALL_CODES[each.dtype], each.shape, each.stride()
                     )
                 )
                 for (name, each), address in zip(tensors.items(), addresses, strict=True)
@@ -108,7 +103,9 @@ class Conv2d(torch.autograd.Function):  # type: ignore[misc]
         columns = (x.shape[3] + layer.pad_left + layer.pad_right - w.shape[3]) // layer.stride_w + 1
         rows = cut.conv_rows(desc, w.shape[2])[cut.flat.rank]
         y = _like(x, {1: w.shape[0], 2: rows, 3: max(columns, 0)})
-        cut.run("sharded_conv2d_forward", desc=desc, x=_last(x), w=_last(w), bias=bias, y=_last(y))
+        cut.run(
+            "sharded_conv2d_forward", desc=desc, x=_last(x), weight=_last(w), bias=bias, y=_last(y)
+        )
         ctx.desc, ctx.cut = desc, cut
         ctx.save_for_backward(x, w, bias)
         return y
@@ -118,7 +115,7 @@ class Conv2d(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, dy: Tensor) -> Any:
         x, w, _ = ctx.saved_tensors
         dx, dw, dbias = _gradients(ctx, *ctx.saved_tensors)
-        images = {"x": x, "w": w, "dy": dy, "dx": dx, "dw": dw}
+        images = {"x": x, "weight": w, "dy": dy, "dx": dx, "dweight": dw}
         fields = {name: _last(each) for name, each in images.items()}
         ctx.cut.run("sharded_conv2d_backward", desc=ctx.desc, dbias=dbias, **fields)
         return dx, dw, dbias, None, None

@@ -127,9 +127,7 @@ class Unit:
         """Whole, on the host, in the dtypes that they are kept in."""
         size = self.pieces[0].place.copy_bytes
         memory = torch.empty(size, dtype=torch.uint8, device=self.engine.team.device)
-        self.engine.queue(
-            library.ht_shards_copy, self.index, _abi.Workspace(memory.data_ptr(), size)
-        )
+        self.engine.queue(library.ht_shards_copy, self.index, memory.data_ptr(), size)
         storage = memory.untyped_storage()
         return {
             each: view_of(
@@ -193,8 +191,8 @@ class Engine:
         stream.sync()  # the shards' own stream clears blocks that this one may have just freed
         team.call(
             library.ht_shards_create,
-            ctypes.byref(desc),
             team.flat.handle(),
+            ctypes.byref(desc),
             stream.handle,
             ctypes.byref(self._handle),
         )

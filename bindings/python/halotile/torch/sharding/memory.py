@@ -36,14 +36,10 @@ def view_of(
 class Blocks:
     def __init__(self, team: Team) -> None:
         self._by_address: dict[int, Any] = {}
-        by_address, device = self._by_address, team.device
+        by_address = self._by_address
 
         def allocate(place: Any, size: int) -> int:
-            adapter = _adapter.current
-            if place.type == _abi.CUDA_HOST:
-                block = adapter.host_bytes(max(size, 1), device)
-            else:
-                block = adapter.empty((max(size, 1),), (1,), torch.uint8, device)
+            block = _adapter.current.block(size, place.type, place.index)
             by_address[block.data_ptr()] = block.untyped_storage()
             return int(block.data_ptr())
 

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor, nn
 
 from halotile._abi import InvalidArgument
+from halotile.torch._files import open_file
 from halotile.torch.sharding.engine import Piece
 
 LARGEST_INDEX = 64 << 20
@@ -29,15 +29,6 @@ def empty_parameters() -> Iterator[None]:
 
     with nn.modules.module.register_module_parameter_registration_hook(empty):
         yield
-
-
-def open_file(path: Path) -> Any:
-    import safetensors
-
-    try:
-        return safetensors.safe_open(path, "pt")
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InvalidArgument(f"cannot read {path} as safetensors: {error}") from None
 
 
 def _files_of_index(path: Path) -> list[Path]:

@@ -29,8 +29,9 @@ _blocks: dict[int, Tensor] = {}
 
 
 def _allocate(_: int, place: Any, size: int) -> int | None:
-    """The library reports a refusal, with the amount."""
-    with suppress(RuntimeError):
+    """The library reports a refusal, with the amount. If even Ctrl-C escaped from here, C would
+    take whatever was left for an address."""
+    with suppress(BaseException):
         block = _adapter.current.block(size, place.type, place.index)
         _blocks[block.data_ptr()] = block
         return int(block.data_ptr())
@@ -251,7 +252,7 @@ class Pass:
 
         def work(addresses: Sequence[int], stream: Stream) -> None:
             views = [
-                _vae.tensor_at(at, adapter.place(t.device), CODES[t.dtype], t.shape, t.stride())
+                _abi.tensor_at(at, adapter.place(t.device), CODES[t.dtype], t.shape, t.stride())
                 for at, t in zip(addresses, tensors, strict=True)
             ]
             fields: dict[str, Any] = dict(zip(ends, map(ctypes.pointer, views), strict=False))

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from halotile._abi import InvalidArgument, RankMismatch
+from halotile.torch import _files
 from halotile.torch.ranks.flat import Flat
 from halotile.torch.ranks.group import init
 from halotile.torch.sharding.interop import before_writing, teams_of
@@ -215,11 +216,6 @@ def export(
     }
     target = Path(out).expanduser()
     target.mkdir(parents=True, exist_ok=True)
-    partial = target / "weights.partial"
-    try:
+    with _files.replacing(target / "diffusion_pytorch_model.safetensors") as partial:
         save_file(weights, partial, metadata={"format": "pt"})
-        store.flush(partial)
-        partial.replace(target / "diffusion_pytorch_model.safetensors")
-    finally:
-        partial.unlink(missing_ok=True)
-    store.write_atomically(target / "config.json", json.dumps(config, indent=2) + "\n")
+    _files.write_atomically(target / "config.json", json.dumps(config, indent=2) + "\n")

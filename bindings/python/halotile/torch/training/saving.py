@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from halotile.torch import _files
 from halotile.torch.ranks.flat import Flat
 from halotile.torch.training import store
 from halotile.torch.training.contents import Snapshot
@@ -67,10 +68,10 @@ class Saving:
         self.path.mkdir(parents=True, exist_ok=True)
         path, parts, self._parts = self._file(self._flat.rank, "safetensors"), self._parts, {}
         save_file(parts, path)
-        store.flush(path)
+        _files.flush(path)
         ranges = {key: [self._firsts[key], len(each)] for key, each in parts.items()}
-        receipt = {"file": {"name": path.name, **store.fingerprint(path)}, "ranges": ranges}
-        store.write_atomically(self._file(self._flat.rank, "receipt"), json.dumps(receipt))
+        receipt = {"file": {"name": path.name, **_files.fingerprint(path)}, "ranges": ranges}
+        _files.write_atomically(self._file(self._flat.rank, "receipt"), json.dumps(receipt))
 
     def _receipt(self, rank: int) -> Any:
         while not (path := self._file(rank, "receipt")).exists():
@@ -94,7 +95,7 @@ class Saving:
         store.write_manifest(
             self.path, {"step": self.step, "files": files, "arrays": arrays, "things": self._things}
         )
-        store.flush(self.path.parent)
+        _files.flush(self.path.parent)
         with suppress(OSError):
             self._tidy({each["name"] for each in files})
 

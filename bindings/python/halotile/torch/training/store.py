@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from halotile._abi import Error, InvalidArgument, Unsupported
-from halotile.torch.sharding.weights import open_file
+from halotile.torch._files import fingerprint, open_file, write_atomically
 
 FORMAT, VERSION = "halotile sharded checkpoint", 1
 MANIFEST = "manifest.json"
@@ -33,30 +33,6 @@ def steps_in(folder: Path) -> list[int]:
     names = os.listdir(folder) if folder.exists() else []
     steps = {int(name[5:]): name for name in names if re.fullmatch(r"step-[0-9]{6,18}", name)}
     return sorted(steps, reverse=True)
-
-
-def flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def write_atomically(path: Path, text: str) -> None:
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(text)
-    flush(partial)
-    partial.replace(path)
-    flush(path.parent)
-
-
-def fingerprint(path: Path) -> dict[str, int]:
-    crc32 = size = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            crc32, size = zlib.crc32(block, crc32), size + len(block)
-    return {"bytes": size, "crc32": crc32}
 
 
 def _crc32_of(contents: dict[str, Any]) -> int:

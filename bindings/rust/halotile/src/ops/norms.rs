@@ -15,12 +15,30 @@ op! {
     shards { ht_sharded_group_norm_forward_workspace, ht_sharded_group_norm_forward }
 }
 
+methods! {
+    's;
+    /// For an image in bands of rows: a band's `[N,H,groups,2]`.
+    group_norm_row_stats = ht_group_norm_row_stats(desc: GroupNorm, x: Tensor<'s>, row_stats: TensorMut<'s>);
+    /// From those of all rows, each of `W * C / groups` elements, to the whole image's `stats`.
+    group_norm_merge_stats = ht_group_norm_merge_stats(desc: GroupNorm, row_stats: Tensor<'s>, row_elements: i64, stats: TensorMut<'s>);
+}
+
 op! {
+    /// Forward on a band, given the whole image's `stats`.
+    GroupNormApply<'s>: ht_group_norm_forward_args,
+    needs { desc: GroupNorm, x: Tensor<'s>, y: TensorMut<'s>, stats: Tensor<'s> }
+    takes { weight: Tensor<'s>, bias: Tensor<'s> }
+    runs { ht_group_norm_apply_workspace, ht_group_norm_apply }
+}
+
+op! {
+    /// A band first gives its `sums`, and then takes the total of all bands' as `whole_sums`.
     GroupNormBackward<'s>: ht_group_norm_backward_args,
     needs { desc: GroupNorm, x: Tensor<'s>, stats: Tensor<'s>, dy: Tensor<'s> }
     takes {
         weight: Tensor<'s>, bias: Tensor<'s>, dx_residual: Tensor<'s>, dx: TensorMut<'s>,
-        dweight: TensorMut<'s>, dbias: TensorMut<'s>,
+        dweight: TensorMut<'s>, dbias: TensorMut<'s>, sums: TensorMut<'s>, whole_sums: Tensor<'s>,
+        whole_height: i64,
     }
     runs { ht_group_norm_backward_workspace, ht_group_norm_backward }
     shards { ht_sharded_group_norm_backward_workspace, ht_sharded_group_norm_backward }

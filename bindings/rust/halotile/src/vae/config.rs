@@ -42,11 +42,11 @@ impl<T: Into<Config>, const N: usize> From<[T; N]> for Config {
 #[derive(Default)]
 pub(super) struct Lowered {
     texts: Vec<CString>,
-    lists: Vec<Vec<sys::ht_config>>,
+    lists: Vec<Vec<sys::ht_vae_config>>,
 }
 
 impl Lowered {
-    pub fn value(&mut self, config: &Config, depth: usize) -> Result<sys::ht_config> {
+    pub fn value(&mut self, config: &Config, depth: usize) -> Result<sys::ht_vae_config> {
         if depth > MAX_DEPTH {
             return refuse(format!(
                 "config is nested more than {MAX_DEPTH} deep, which no VAE's is"
@@ -56,7 +56,7 @@ impl Lowered {
         match config {
             Config::Null => return Ok(Default::default()),
             Config::Text(text) => {
-                return Ok(sys::ht_config { text: self.text(text)?, ..Default::default() })
+                return Ok(sys::ht_vae_config { text: self.text(text)?, ..Default::default() })
             }
             Config::List(values) => {
                 for value in values {
@@ -66,14 +66,14 @@ impl Lowered {
             Config::Object(entries) => {
                 for (key, value) in entries {
                     let key = self.text(key)?;
-                    items.push(sys::ht_config { key, ..self.value(value, depth + 1)? });
+                    items.push(sys::ht_vae_config { key, ..self.value(value, depth + 1)? });
                 }
             }
         }
         // Even an empty Vec's address is not null, as C needs.
         let (first, count) = (items.as_ptr(), items.len() as i64);
         self.lists.push(items);
-        Ok(sys::ht_config { key: ptr::null(), text: ptr::null(), items: first, count })
+        Ok(sys::ht_vae_config { key: ptr::null(), text: ptr::null(), items: first, count })
     }
 
     fn text(&mut self, text: &str) -> Result<*const c_char> {
