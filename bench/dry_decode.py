@@ -21,7 +21,7 @@ def blank(shape: Sequence[int], is_filter: bool = False) -> _abi.Tensor:
     if is_filter:  # channels-last, as `halotile vae` has them
         filters, rows, columns, channels = dense_strides((shape[0], *shape[2:], shape[1]))
         strides = (filters, channels, rows, columns)
-    return _vae.tensor_at(address.value or 0, stream.device, _abi.BFLOAT16, shape, strides)
+    return _abi.tensor_at(address.value or 0, stream.device, _abi.BFLOAT16, shape, strides)
 
 
 name, (shape, memory, spill) = sys.argv[1], map(json.loads, sys.argv[2:])

@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from bench import h100_rates, sd2
+from bench.made_up_data import make_cache, write_pictures
 from bench.processes import output_of, with_package
 from bench.tables import print_header, print_row
 
@@ -82,10 +83,10 @@ def dry_run(build: Path, timeline: Path) -> list[str]:
 
 def sd2_step(build: Path, scratch: Path) -> list[Work]:
     """The third, since the first warms up and the second records the graph."""
-    pictures = sd2.write_pictures(scratch / "pictures", 2, 512)
+    pictures = write_pictures(scratch / "pictures", 2, 512)
     config = yaml.safe_load(sd2.RECIPE.read_text())
     config["model"]["sample_size"] = 64
-    config |= {"data": str(sd2.make_cache(build, pictures, 512, (sd2.TOKENS, 1024)))}
+    config |= {"data": str(make_cache(build, pictures, 512, (sd2.TOKENS, 1024)))}
     config |= {"out": str(scratch / "out"), "device": "cuda", "batch": 16, "microbatch": 16}
     config |= {"ema_decay": 0, "save_every": 0, "sample_rows": 0}
     (scratch / "config.yaml").write_text(yaml.safe_dump(config))

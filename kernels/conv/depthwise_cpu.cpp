@@ -50,13 +50,15 @@ class Sweep {
     const Range cols = digits.take(cut_.blocks.cols), rows = digits.take(cut_.blocks.rows);
     const int64_t sample = digits.rest(), left = cols.first * op_.stride_w - op_.pad_left;
     const int64_t row_floats = cut_.ring_width * kPitch, taps_h = op_.taps_h();
+    // A phase of an input gradient may have no taps.
+    const auto place_of = [&](int64_t h) { return h % std::max<int64_t>(taps_h, 1); };
     int64_t filled = 0;  // as all rows here, counted from the top of the padding
     for (int64_t p = rows.first; p < rows.end(); ++p) {
       const int64_t top = p * op_.stride_h;
       for (filled = std::max(filled, top); filled < top + taps_h; ++filled)
-        fill(sample, filled - op_.pad_top, left, chunk, ring + filled % taps_h * row_floats);
-      DepthwiseRow row{ring,   row_floats,   top % taps_h, op_.stride_w,
-                       taps_h, op_.taps_w(), cols.count,   chunk.count};
+        fill(sample, filled - op_.pad_top, left, chunk, ring + place_of(filled) * row_floats);
+      DepthwiseRow row{ring,   row_floats,   place_of(top), op_.stride_w,
+                       taps_h, op_.taps_w(), cols.count,    chunk.count};
       if (p + 1 < rows.end()) {
         row.next_x = x_lines_.at(sample, filled - op_.pad_top, left, chunk.first);
         row.next_dy = dy_lines_.at(sample, p + 1, cols.first, chunk.first);
