@@ -1,5 +1,5 @@
 """Times a sharded training step beside FSDP2's, and measures the memory of both. Run as a module,
-this is one of the ranks, or with no arguments, it times the hooks."""
+this is one of the ranks."""
 
 import ctypes
 import gc

@@ -11,8 +11,8 @@
 #define HT_API __attribute__((visibility("default")))
 #endif
 
-/* Any call may give statuses 1 to 3, 7 and 8; one on a job also 4 to 6; and a VAE's pass also 9
- * and 10. Take an unknown one for a failure. */
+/* Any call may give statuses 1 to 3, 7 and 8; a sync, or a call on a job, also 4 to 6; and a VAE's
+ * pass also 9 and 10. Take an unknown one for a failure. */
 typedef int32_t ht_status;
 enum {
   HT_OK = 0,

@@ -31,7 +31,11 @@ ConvEngine choose_engine(const ht_conv2d_desc& desc, const View& w, int64_t heig
                          const Stream& stream) {
   const int64_t outputs = w.shape[0] / desc.groups;
   const int64_t inputs = w.shape[3];
-  if (desc.groups > 1 && outputs == 1 && inputs == 1) return ConvEngine::depthwise;
+  // The CPU's ring of inputs grows with the window and the stride.
+  constexpr int64_t kLongest = 64;
+  const bool has_room = stream.is_gpu() || std::max({w.shape[1], w.shape[2], int64_t{desc.stride_h},
+                                                     int64_t{desc.stride_w}}) <= kLongest;
+  if (desc.groups > 1 && outputs == 1 && inputs == 1 && has_room) return ConvEngine::depthwise;
   if (stream.is_gpu()) return ConvEngine::direct;
   const bool fits = desc.groups == 1 && desc.stride_h == 1 && desc.stride_w == 1 &&
                     w.shape[1] == 3 && w.shape[2] == 3;

@@ -28,6 +28,7 @@ constexpr ConvCase kCases[] = {
     {"depthwise_past_the_blocks", {1, 61, 33, 17}, {17, 3, 3}, {1, 1, 1, 1}, {}, 17},
     {"depthwise_past_the_chunk", {1, 3, 9, 257}, {257, 3, 3}, {1, 1, 1, 1}, {}, 257},
     {"depthwise_stride_past_the_kernel", {1, 13, 90, 6}, {6, 2, 3}, {3, 0, 9, 0}, {5, 40}, 6},
+    {"depthwise_past_the_ring", {1, 3, 140, 3}, {3, 2, 65}, {}, {1, 70}, 3},
     {"depthwise_5x5_strided", {2, 11, 12, 24}, {24, 5, 5}, {2, 1, 0, 2}, {2, 2}, 24},
     {"depthwise_in_slabs", {3, 45, 50, 5}, {5, 3, 3}, {1, 1, 1, 1}, {}, 5},
     {"depthwise_multiplier", {2, 6, 6, 7}, {21, 3, 3}, {1, 1, 1, 1}, {}, 7},

@@ -1,6 +1,9 @@
 """What earlier releases wrote opens whole. Their last bits were another processor's."""
 
+import os
+import re
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -9,7 +12,7 @@ from safetensors.torch import load_file
 from sharded import error, on_ranks
 from simulator import GPUSIM, needs_programs
 from stored import PRECOMPUTE, sharded_things, train_two_steps
-from support import ROOT, WEIGHTS, halotile, output_of
+from support import ROOT, WEIGHTS, halotile
 
 import halotile.torch as ht
 
@@ -58,8 +61,15 @@ def test_a_sharded_checkpoint_resumes_on_other_ranks(samples):
 def test_a_tuning_file_gives_back_its_choices(samples):
     program = "import halotile; print(halotile.Stream(0).tuning(), end='')"
     variables = {"HALOTILE_TUNING": samples / "h100.tuning", "PYTHONPATH": ROOT / "bindings/python"}
-    loaded = output_of(GPUSIM, "--sms=4", sys.executable, "-c", program, **variables)
+    done = subprocess.run(
+        [GPUSIM, "--sms=4", sys.executable, "-c", program],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
+    if re.search(r"this machine has 'build: kernel set 1, CUDA (?!13\.0')", done.stderr):
+        pytest.skip("a tuning holds for one CUDA, and the sample's is 13.0")
     choices = [
         line for line in variables["HALOTILE_TUNING"].read_text().splitlines() if "->" in line
     ]
-    assert len(choices) > 3 and set(choices) <= set(loaded.splitlines())
+    assert len(choices) > 3 and set(choices) <= set(done.stdout.splitlines()), done.stderr

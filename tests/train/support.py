@@ -25,8 +25,9 @@ MEASURED = [
     "rank_wait_seconds",
 ]
 PATIENCE = 120  # seconds; only a hang takes this long
-# The kit is rehearsed with the simulator in a GPU's place. /dev/dxg is WSL's.
-HAS_GPU = "GPUSIM_ARCH" in os.environ or any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
+DRIVERS = ("/dev/nvidiactl", "/usr/lib/wsl/lib/nvidia-smi")
+# The kit is rehearsed with the simulator in a GPU's place.
+HAS_GPU = "GPUSIM_ARCH" in os.environ or any(map(os.path.exists, DRIVERS))
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
 TINY_MODEL = {
