@@ -38,9 +38,9 @@ def simulate(options, command, variables):
 @pytest.mark.parametrize(
     ("arch", "tests", "count"),
     [
-        ("sm_86", "*/cuda", 4),
+        ("sm_86", "*/cuda", 5),
         ("sm_90a", "*.SpillOr*/cuda_sm90", 1),
-        pytest.param("sm_90a", "*/cuda*", 6, marks=pytest.mark.full),
+        pytest.param("sm_90a", "*/cuda*", 7, marks=pytest.mark.full),
     ],
 )
 def test_schedules_on_one_simulated_card(arch, tests, count):
