@@ -92,9 +92,10 @@ SWEEPS: dict[str, tuple[Callable[[int], Case], list[int]]] = {
 
 
 def rate(case: Case, clock: Callable[[], float]) -> float:
-    """Work a second, forward and backward, in the fastest of a few runs."""
+    """Work a second, forward and backward, in the fastest of a few runs. The first three may
+    still pay for the page faults of a growing heap."""
     gradient, times = torch.randn_like(case.forward()), list[float]()
-    while len(times) < 3 or sum(times) < LEAST_SECONDS:
+    while len(times) < 6 or sum(times) < LEAST_SECONDS:
         start = clock()
         torch.autograd.grad(case.forward(), case.inputs, gradient)
         times.append(clock() - start)

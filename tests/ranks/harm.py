@@ -77,9 +77,15 @@ def harm(transport, fault, victim, size=3, seed=0, call=3, microseconds=300):
         seen = [events(job, rank) for rank in range(size)]
         if fault != "partition":
             began = seen[victim]["fault"][0]
-        assert not any("wrong" in each or "refused" in each for each in seen), job.report()
+        assert not any("wrong" in each for each in seen), job.report()
+        assert "refused" not in seen[victim], job.report()
         for rank in others if fault in NEVER_TELL else range(size):
             status, phrases = expected(fault, victim, rank, size)
+            if "refused" in seen[rank]:  # only a rank that the fault found still joining
+                _, text = seen[rank]["told"] = seen[rank]["refused"]
+                assert text.startswith(f"status {status}: ht_group_create"), job.report()
+                assert all(phrase in text for phrase in phrases), job.report()
+                continue
             when, text = seen[rank]["failed"]
             assert text.startswith(f"{status} "), job.report()
             assert all(phrase in text for phrase in phrases), job.report()
