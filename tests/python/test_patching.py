@@ -206,14 +206,18 @@ def check_compiled(name, dtype=torch.float32, sides=(None,), **options):
     compiled = torch.compile(model, fullgraph=True, **options)
     for side in sides:
         inputs = inputs_of(name, model, side=side)
-        eager = Results.of(model, inputs, dtype)
         output = step(compiled, inputs, dtype).cpu()
         gradients = {
             key: each.grad.cpu() for key, each in model.named_parameters() if each.grad is not None
         }
-        assert max(Results(output, gradients, 0).errors(eager)) < (
-            TOLERANCE if dtype == torch.float32 else 0.1
-        )
+        found = Results(output, {key: each.clone() for key, each in gradients.items()}, 0)
+        if dtype == torch.float32:
+            assert max(found.errors(Results.of(model, inputs))) < TOLERANCE
+            continue
+        # Two runs in bf16 can be far apart at Sana's ReLUs, so each is held against fp32.
+        exact, theirs = (Results.of(build(name), inputs, each) for each in (torch.float32, dtype))
+        for ours, limit in zip(found.errors(exact), theirs.errors(exact), strict=True):
+            assert ours < 2 * limit
 
 
 @pytest.mark.parametrize(
